@@ -1,0 +1,1 @@
+"""Grouped GEMMs for training mixture-of-experts models."""

@@ -1,0 +1,1 @@
+"""Back ends and the problems that they solve. Nothing here knows about autograd."""
