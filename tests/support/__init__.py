@@ -1,0 +1,1 @@
+"""Inputs, oracles and checks that any test may use."""
