@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,9 +43,25 @@ def init_like_linear(weight: Tensor, bias: Tensor | None = None) -> None:
     """Gives each matrix nn.Linear's distribution; torch's own fan-in of [G,N,K] would be N * K."""
     fan_in = weight.shape[-1]
     bound = 1 / math.sqrt(fan_in) if fan_in else 0.0
-    nn.init.uniform_(weight, -bound, bound)
-    if bias is not None:
-        nn.init.uniform_(bias, -bound, bound)
+    for tensor in (weight, bias):
+        if hasattr(tensor, "device_mesh"):
+            _init_shard(tensor, bound)
+        elif tensor is not None:
+            nn.init.uniform_(tensor, -bound, bound)
+
+
+@torch.no_grad()
+def _init_shard(dtensor: Any, bound: float) -> None:
+    """On ranks seeded alike, shards differ and replicas agree; DTensor's own do not on a CPU."""
+    mesh, local = dtensor.device_mesh, dtensor.to_local()
+    if local.is_meta:
+        return
+    shard = 0
+    for dim, placement in enumerate(dtensor.placements):
+        if not placement.is_replicate():
+            shard = shard * mesh.size(dim) + mesh.get_local_rank(dim)
+    seed = int(torch.randint(2**62, (), device="cpu")) + shard
+    local.uniform_(-bound, bound, generator=torch.Generator(local.device).manual_seed(seed))
 
 
 def check_linears(name: str, linears: Iterable[nn.Linear]) -> list[nn.Linear]:
