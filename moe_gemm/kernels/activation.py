@@ -1,13 +1,15 @@
 """The activations that kernels can fuse, and their definition in plain PyTorch."""
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
+_FUNCTIONS = get_args(Function)
 
 
 class Activation(NamedTuple):
@@ -28,10 +30,34 @@ class Activation(NamedTuple):
     def __call__(self, h: Tensor) -> Tensor:
         if not self.gated:
             return self._function(h)
-        gate, up = (h[..., ::2], h[..., 1::2]) if self.interleaved else h.chunk(2, dim=-1)
+        gate, up = self._clamp(*self._split(h))
+        return self._function(gate) * up
+
+    def backward(self, h: Tensor, da: Tensor) -> Tensor:
+        """The gradient of h, written out because operators run below autograd."""
+        if not self.gated:
+            return self._function_backward(h, da)
+        raw_gate, raw_up = self._split(h)
+        gate, up = self._clamp(raw_gate, raw_up)
+        dh = torch.empty_like(h)
+        dgate, dup = self._split(dh)
+        dgate.copy_(self._function_backward(gate, da * up))
+        torch.mul(da, self._function(gate), out=dup)
+        if self.limit != math.inf:
+            dgate.masked_fill_(raw_gate > self.limit, 0)
+            dup.masked_fill_(raw_up.abs() > self.limit, 0)
+        return dh
+
+    def _split(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        if self.interleaved:
+            return h[..., ::2], h[..., 1::2]
+        half = h.shape[-1] // 2
+        return h[..., :half], h[..., half:]
+
+    def _clamp(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         if self.limit != math.inf:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        return self._function(gate) * (up + self.up_offset if self.up_offset else up)
+        return gate, up + self.up_offset if self.up_offset else up
 
     def _function(self, v: Tensor) -> Tensor:
         if self.function == "silu":
@@ -39,3 +65,43 @@ class Activation(NamedTuple):
         if self.function in ("gelu", "gelu_tanh"):
             return F.gelu(v, approximate="tanh" if self.function == "gelu_tanh" else "none")
         return F.relu(v).square() if self.function == "relu2" else F.relu(v)
+
+    def _function_backward(self, v: Tensor, grad: Tensor) -> Tensor:
+        if self.function == "silu":
+            return torch.ops.aten.silu_backward(grad, v if self.alpha == 1 else self.alpha * v)
+        if self.function in ("gelu", "gelu_tanh"):
+            approximate = "tanh" if self.function == "gelu_tanh" else "none"
+            return torch.ops.aten.gelu_backward(grad, v, approximate=approximate)
+        return (2 * v * grad if self.function == "relu2" else grad).masked_fill(v <= 0, 0)
+
+
+ACTIVATIONS = {
+    "swiglu": Activation("silu"),
+    "geglu": Activation("gelu"),
+    "geglu_tanh": Activation("gelu_tanh"),
+    "reglu": Activation("relu"),
+    "swiglu_gpt_oss": Activation("silu", alpha=1.702, limit=7.0, up_offset=1.0),
+    "swiglu_deepseek_v4": Activation("silu", limit=10.0),
+    "gelu": Activation("gelu", gated=False),
+    "gelu_tanh": Activation("gelu_tanh", gated=False),
+    "relu": Activation("relu", gated=False),
+    "relu2": Activation("relu2", gated=False),
+    "silu": Activation("silu", gated=False),
+}
+
+
+def resolve_activation(activation: str | Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The Activation that a name stands for; an Activation or another callable as it is."""
+    if isinstance(activation, str):
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
+        return ACTIVATIONS[activation]
+    if isinstance(activation, Activation):
+        if activation.function not in _FUNCTIONS or not activation.limit >= 0:
+            raise ValueError(
+                f"activation must have a function in {_FUNCTIONS} and a limit of at least 0, "
+                f"got {activation}"
+            )
+    elif not callable(activation):
+        raise TypeError(f"activation must be a name or a callable, got {type(activation).__name__}")
+    return activation

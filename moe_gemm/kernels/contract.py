@@ -9,6 +9,7 @@ int64 tensor on the same device. Index tensors made by `Route` are contiguous in
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from moe_gemm.kernels.activation import Activation
@@ -34,12 +35,12 @@ class Scattered(NamedTuple):
 class Int4(NamedTuple):
     """Marks `Gemm.weight` as uint8 nibbles `[G, N, ceil(K/2)]`, contiguous within a group.
 
-    An element is `q * scale + zero` with q in [-8, 7], rounded to x's dtype before it is multiplied.
+    An element is `q * scale + zero` with q in [-8, 7], rounded to x's dtype before its product.
 
     Plain order: even k is the low nibble, in two's complement.
-    Shuffled order (16 divides N and K): a group is uint16 `[N/16, K/16, n % 8, k % 8]`, whose nibble
-    `n // 8 % 2 + 2 * (k // 8 % 2)` holds `q + 8`. One `ldmatrix` then yields the MMA fragments of
-    either the weight or its transpose.
+    Shuffled order (16 divides N and K): a group is uint16 `[N/16, K/16, n % 8, k % 8]`, whose
+    nibble `n // 8 % 2 + 2 * (k // 8 % 2)` holds `q + 8`. One `ldmatrix` then yields the MMA
+    fragments of either the weight or its transpose.
     """
 
     scale: Tensor  # [G, ceil(K / group_size), N]; bf16, fp16 or fp32
@@ -93,6 +94,7 @@ class Gemm(NamedTuple):
     int4: Int4 | None = None
     xs: Scattered | None = None
     weights: Scattered | None = None
+    check_sizes: bool = True  # False: the sizes are known to be good
 
 
 class Wgrad(NamedTuple):
@@ -114,6 +116,7 @@ class Wgrad(NamedTuple):
     dy_scale: Tensor | None = None  # [G,N] fp32
     x_scale: Tensor | None = None  # [G,K] fp32
     fast_accum: bool = False
+    check_sizes: bool = True
 
 
 class GroupSum(NamedTuple):
@@ -158,8 +161,9 @@ class RouterGrad(NamedTuple):
 class QuantizeRows(NamedTuple):
     """FP8 with one scale a row: its largest magnitude (from 1e-12 to `limit`) over FP8's largest.
 
-    A NaN or Inf in a row makes its scale non-finite, so that it shows in every product. With `fold`,
-    a row of group g is first multiplied by `fold[g]`. With `sizes`, rows in no group may be skipped.
+    A NaN or Inf in a row makes its scale non-finite, so that it shows in every product. With
+    `fold`, a row of group g is first multiplied by `fold[g]`. With `sizes`, rows in no group may be
+    skipped.
     """
 
     x: Tensor  # [M,K], or [T,K] with `gather`
@@ -173,7 +177,7 @@ class QuantizeRows(NamedTuple):
 
 
 class QuantizeColumns(NamedTuple):
-    """FP8 with one scale for each column of each group, written column-major for a reduction over rows.
+    """FP8 with a scale for each column of each group, column-major for a reduction over rows.
 
     Each group is padded with zero rows to a multiple of FP8_ROW_ALIGNMENT, so `out` needs
     `M + G * (FP8_ROW_ALIGNMENT - 1)` rows at most. With no `sizes`, x is G equal groups, as a
@@ -189,7 +193,33 @@ class QuantizeColumns(NamedTuple):
     gather: Tensor | None = None
 
 
-Problem = Gemm | Wgrad | GroupSum | Route | Combine | RouterGrad | QuantizeRows | QuantizeColumns
+class Pointwise(NamedTuple):
+    """An epilogue on its own, applied to every row of a product that is already in memory."""
+
+    product: Tensor  # [M,N], in out's dtype
+    out: Tensor
+    epilogue: Activate | ActivateBackward  # Activate.h is None: the product is h
+
+
+class Transpose(NamedTuple):
+    """A copy between two layouts whose unit strides are on different dimensions."""
+
+    x: Tensor  # [G,A,B] uint8
+    out: Tensor  # [G,A,B] uint8
+
+
+Problem = (
+    Gemm
+    | Wgrad
+    | GroupSum
+    | Route
+    | Combine
+    | RouterGrad
+    | QuantizeRows
+    | QuantizeColumns
+    | Pointwise
+    | Transpose
+)
 
 
 class Launch(NamedTuple):
@@ -201,6 +231,8 @@ class Launch(NamedTuple):
 
     run: Callable[[Any], None]
     description: str  # the tile, for `explain`
+    # Called once, with a function that solves a problem on the reference. May raise BuildError.
+    verify: Callable[[Callable[[Any], None]], None] | None = None
 
 
 class Backend(Protocol):
@@ -208,6 +240,9 @@ class Backend(Protocol):
 
     def plan(self, problem: Problem) -> Launch | str:
         """Returns a launch, or the reason why this back end declines the problem."""
+
+    def unavailable(self, device: torch.device) -> str | None:
+        """Returns why this back end cannot serve the device at all, or None if it can."""
 
 
 class BuildError(RuntimeError):

@@ -1,0 +1,1 @@
+"""The calculus, written once for all back ends."""

@@ -1,0 +1,128 @@
+"""The expert layer, fused and composed."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gemm.autograd import routing
+from moe_gemm.autograd.common import MainGrad, creates_graph, needs_graph, packed_rows
+from moe_gemm.autograd.products import gemm
+from moe_gemm.kernels.activation import Activation
+from moe_gemm.operators import experts as fused
+from moe_gemm.operators.library import Options, Order, Weight, already_checked, is_eager
+
+MainGrads = tuple[MainGrad | None, MainGrad | None]
+
+
+def experts(
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    order: Order,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Callable[[Tensor], Tensor],
+    options: Options,
+    main_grads: MainGrads,
+) -> Tensor:
+    """`down(activation(gate_up(x)))` for each row, summed for each token if `order` routes them."""
+    biases = gate_up_bias, down_bias
+    if type(activation) is not Activation:
+        return _composed(x, gate_up, down, order, *biases, activation, options, main_grads)
+    trainable = x, order.weights, gate_up.data, down.data, *biases
+    if not needs_graph(*trainable):
+        return fused.experts(x, gate_up, down, order, False, *biases, activation, options)[0]
+    constants = gate_up.packing, down.packing, activation, options, main_grads
+    indices = order.sizes, order.token, order.row, order.row_weights, order.ids
+    scales = gate_up.scale, gate_up.zero, down.scale, down.zero
+    return _Experts.apply(constants, *trainable, *indices, *scales)
+
+
+def _composed(
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    order: Order,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: Callable[[Tensor], Tensor],
+    options: Options,
+    main_grads: MainGrads = (None, None),
+) -> Tensor:
+    if order.row is not None and order.token is not None:
+        x = routing.dispatch(x, order.row, order.token.shape[0], options.backend)
+    h = gemm(x, None, gate_up, order.sizes, gate_up_bias, False, options, main_grads[0])
+    a = activation(h)
+    if a.shape != (h.shape[0], down.in_features):
+        raise ValueError(
+            f"activation must map {list(h.shape)} to [{h.shape[0]}, {down.in_features}], the input "
+            f"of down_proj, got {list(a.shape)}"
+        )
+    y = gemm(a.to(h.dtype), None, down, order.sizes, down_bias, False, options, main_grads[1])
+    return y if order.row is None else routing.combine(y, order.row, order.weights, options.backend)
+
+
+def _unpack(constants: Any, tensors: Sequence[Any]) -> tuple[Tensor, Weight, Weight, Order]:
+    x, weights, gate_up, down, _, _, sizes, token, row, row_weights, ids, *scales = tensors
+    return (
+        x,
+        Weight(gate_up, scales[0], scales[1], constants[0]),
+        Weight(down, scales[2], scales[3], constants[1]),
+        Order(sizes, token, row, weights, row_weights, ids),
+    )
+
+
+class _Experts(torch.autograd.Function):
+    """Takes the six tensors that can have a gradient, then the routing, then the scales."""
+
+    @staticmethod
+    def forward(ctx: Any, constants: Any, *tensors: Any) -> Tensor:
+        x, gate_up, down, order = _unpack(constants, tensors)
+        activation, options = constants[2:4]
+        out, h = fused.experts(x, gate_up, down, order, True, *tensors[4:6], activation, options)
+        ctx.save_for_backward(h, *tensors)
+        ctx.constants = constants
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        h, *tensors = ctx.saved_tensors
+        needs = tuple(ctx.needs_input_grad[1:7])
+        if creates_graph():
+            results = _differentiable_gradients(dy, needs, ctx.constants, tensors)
+        else:
+            results = _fused_gradients(packed_rows(dy), needs, ctx.constants, tensors, h)
+        unused = [None] * (len(tensors) - len(needs))
+        return None, *[results.pop(0) if needed else None for needed in needs], *unused
+
+
+def _fused_gradients(
+    dy: Tensor, needs: tuple[bool, ...], constants: Any, tensors: Sequence[Any], h: Tensor
+) -> list[Tensor]:
+    x, gate_up, down, order = _unpack(constants, tensors)
+    activation, options, main_grads = constants[2:]
+    options = already_checked(options)
+    arguments = dy, gate_up, down, order, needs, x, h, tensors[5], activation, options
+    if main_grads == (None, None) or not is_eager(*arguments):
+        return list(fused.experts_backward(*arguments))
+    buffers = [
+        main_grad.buffer(tensors[index]) if main_grad is not None and needs[index] else None
+        for index, main_grad in enumerate(main_grads, 2)
+    ]
+    results = fused.gradients(*arguments, buffers)
+    for index, (main_grad, buffer) in enumerate(zip(main_grads, buffers, strict=True), 2):
+        if buffer is not None:
+            results[sum(needs[:index])] = main_grad.mark_added(tensors[index])
+    return results
+
+
+def _differentiable_gradients(
+    dy: Tensor, needs: tuple[bool, ...], constants: Any, tensors: Sequence[Any]
+) -> list[Tensor]:
+    # The router weights usually depend on x. Fresh views keep that path out of these derivatives.
+    tensors = [t.view_as(t) if t is not None and t.requires_grad else t for t in tensors]
+    out = _composed(*_unpack(constants, tensors), tensors[4], tensors[5], *constants[2:4])
+    inputs = [tensor for tensor, needed in zip(tensors, needs, strict=False) if needed]
+    return list(torch.autograd.grad(out, inputs, dy, create_graph=True))

@@ -1,0 +1,84 @@
+"""Products of lists of matrices that share N and K."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gemm.autograd.common import needs_graph, packed_rows
+from moe_gemm.autograd.products import gemm, group_sum, wgrad
+from moe_gemm.operators import lists, products
+from moe_gemm.operators.library import Options, Weight
+
+
+def gemm_list(
+    xs: list[Tensor],
+    weights: list[Tensor],
+    options: Options,
+    bias: Tensor | None = None,
+    x_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+) -> Tensor:
+    """Each `x @ weight.T + bias[g]`, stacked."""
+    if not needs_graph(bias, *xs, *weights):
+        return lists.gemm_list(xs, weights, options, bias, x_scale, weight_scale)
+    tensors = [*xs, *weights]
+    if torch.compiler.is_compiling():  # Dynamo refuses a Function that gets one tensor twice
+        tensors = [tensor.view_as(tensor) for tensor in tensors]
+    return _GemmList.apply(options, bias, x_scale, weight_scale, *tensors)
+
+
+def _send_rows(rows: Sequence[int], device: torch.device) -> Tensor:
+    return products.send_sizes(torch.tensor(rows, device="cpu"), sum(rows), False, False, device)
+
+
+class _GemmList(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        options: Options,
+        bias: Tensor | None,
+        x_scale: Tensor | None,
+        weight_scale: Tensor | None,
+        *tensors: Tensor,
+    ) -> Tensor:
+        xs, weights = list(tensors[: len(tensors) // 2]), list(tensors[len(tensors) // 2 :])
+        needed = [x if w.requires_grad else None for x, w in zip(xs, weights, strict=True)]
+        ctx.save_for_backward(weight_scale, *needed, *weights)
+        ctx.options, ctx.rows = options, [x.shape[0] for x in xs]
+        return lists.gemm_list(xs, weights, options, bias, x_scale, weight_scale)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        weight_scale, *tensors = ctx.saved_tensors
+        options, count, dy = ctx.options, len(ctx.rows), packed_rows(dy)
+        xs, weights, dys = tensors[:count], tensors[count:], dy.split_with_sizes(ctx.rows)
+        results: list[Tensor | None] = [None] * (2 * count)
+
+        def stack(chosen: list[int]) -> tuple[Tensor, Tensor]:
+            stacked = dy if len(chosen) == count else torch.cat([dys[g] for g in chosen])
+            return stacked, _send_rows([ctx.rows[g] for g in chosen], dy.device)
+
+        chosen = [g for g in range(count) if ctx.needs_input_grad[4 + g]]
+        if chosen:
+            if weight_scale is None:
+                dx = gemm_list([dys[g] for g in chosen], [weights[g].T for g in chosen], options)
+            else:  # stacked column-major, which is the transposed copy that an FP8 dgrad needs
+                data = torch.stack([weights[g].T for g in chosen]).mT
+                weight = Weight(data, torch.stack([weight_scale[g] for g in chosen]))
+                stacked, sizes = stack(chosen)
+                dx = gemm(stacked, None, weight, sizes, None, True, options)
+            for g, part in zip(chosen, dx.split([ctx.rows[g] for g in chosen]), strict=True):
+                results[g] = part
+        chosen = [g for g in range(count) if ctx.needs_input_grad[4 + count + g]]
+        if chosen:
+            stacked, sizes = stack(chosen)
+            column_major = products.is_column_major(weights[chosen[0]])
+            dw = wgrad(stacked, torch.cat([xs[g] for g in chosen]), sizes, column_major, options)
+            for g, part in zip(chosen, dw.unbind(), strict=True):
+                results[count + g] = part
+        dbias = None
+        if ctx.needs_input_grad[1]:
+            dbias = group_sum(dy, _send_rows(ctx.rows, dy.device), options)
+        return None, dbias, None, None, *results

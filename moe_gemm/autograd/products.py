@@ -1,0 +1,106 @@
+"""`gemm` and `wgrad`, whose derivatives of every order are made of the same two."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gemm.autograd.common import MainGrad, needs_graph, packed_rows
+from moe_gemm.operators import products
+from moe_gemm.operators.library import Options, Weight, already_checked
+
+
+def gemm(
+    x: Tensor,
+    x_scale: Tensor | None,
+    weight: Weight,
+    sizes: Tensor | None,
+    bias: Tensor | None,
+    transposed: bool,
+    options: Options,
+    main_grad: MainGrad | None = None,
+) -> Tensor:
+    """Each group's `x @ weight.T + bias`, or `x @ weight` if transposed."""
+    if needs_graph(x, weight.data, bias):
+        return _Gemm.apply(x, bias, *weight, x_scale, sizes, transposed, options, main_grad)
+    return products.gemm(x, x_scale, weight, sizes, bias, transposed, options)
+
+
+def wgrad(
+    dy: Tensor, x: Tensor, sizes: Tensor | None, column_major: bool, options: Options
+) -> Tensor:
+    """Each group's `dy.T @ x`."""
+    if needs_graph(dy, x):
+        return _Wgrad.apply(dy, x, sizes, column_major, options)
+    return products.wgrad(dy, x, sizes, column_major, options)
+
+
+def group_sum(dy: Tensor, sizes: Tensor | None, options: Options) -> Tensor:
+    """The sum of each group's rows."""
+    if needs_graph(dy):
+        return wgrad(dy, dy.new_ones(dy.shape[0], 1), sizes, False, options)[..., 0]
+    return products.group_sum(dy, sizes, options)
+
+
+class _Gemm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        data: Tensor,
+        scale: Tensor | None,
+        zero: Tensor | None,
+        packing: Sequence[int],
+        x_scale: Tensor | None,
+        sizes: Tensor | None,
+        transposed: bool,
+        options: Options,
+        main_grad: MainGrad | None,
+    ) -> Tensor:
+        ctx.save_for_backward(x if data.requires_grad else None, data, scale, zero, sizes)
+        ctx.constants = packing, transposed, already_checked(options), main_grad
+        weight = Weight(data, scale, zero, packing)
+        return products.gemm(x, x_scale, weight, sizes, bias, transposed, options)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, data, scale, zero, sizes = ctx.saved_tensors
+        packing, transposed, options, main_grad = ctx.constants
+        dy = packed_rows(dy)
+        dx = dbias = dweight = None
+        if ctx.needs_input_grad[0]:
+            weight = Weight(data, scale, zero, packing)
+            dx = gemm(dy, None, weight, sizes, None, not transposed, options)
+        if ctx.needs_input_grad[1]:
+            dbias = group_sum(dy, sizes, options)
+        if ctx.needs_input_grad[2]:
+            left, right = (x, dy) if transposed else (dy, x)
+            if main_grad is not None and (buffer := main_grad.buffer(data)) is not None:
+                products.wgrad_into(left, right, sizes, True, options, buffer)
+                dweight = main_grad.mark_added(data)
+            else:
+                dweight = wgrad(left, right, sizes, products.is_column_major(data), options)
+        return dx, dbias, dweight, None, None, None, None, None, None, None, None
+
+
+class _Wgrad(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, dy: Tensor, x: Tensor, sizes: Tensor | None, column_major: bool, options: Options
+    ) -> Tensor:
+        ctx.save_for_backward(dy, x, sizes)
+        ctx.options = options
+        return products.wgrad(dy, x, sizes, column_major, options)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        dy, x, sizes = ctx.saved_tensors
+        weight = Weight(gradient if products.is_column_major(gradient) else gradient.contiguous())
+        ddy = dx = None
+        if ctx.needs_input_grad[0]:
+            ddy = gemm(x, None, weight, sizes, None, False, ctx.options)
+        if ctx.needs_input_grad[1]:
+            dx = gemm(dy, None, weight, sizes, None, True, ctx.options)
+        return ddy, dx, None, None, None

@@ -1,0 +1,196 @@
+"""Problems rewritten as simpler ones, for a back end that lacks a fusion or would idle on them.
+
+A rewrite returns a `Step`, or None if it does not apply. Making a step only allocates, so dispatch
+can offer its problem to a back end before any work is done.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_gemm.kernels.contract import (
+    Activate,
+    Combine,
+    Gemm,
+    GroupSum,
+    Pointwise,
+    Problem,
+    QuantizeColumns,
+    QuantizeRows,
+    Route,
+    RouterGrad,
+    Wgrad,
+)
+from moe_gemm.kernels.sizes import assert_sizes, group_rows, tail_mask
+
+Solve = Callable[[Any], None]
+
+_TILE = 128  # the side of the smallest wgrad tile that runs near full speed
+_MIN_PART_ROWS = 512
+_MIN_SAVED_ROWS = 6000  # a tile reduces this many rows in the time of a split's extra launches
+
+
+class Step(NamedTuple):
+    """`run(launch, solve)` does the work: `launch` takes `problem`, and `solve` any other."""
+
+    name: str
+    problem: Problem
+    run: Callable[[Solve, Solve], object]
+
+
+Rewrite = Callable[[Problem], Step | None]
+
+
+def gather_first(p: Problem) -> Step | None:
+    """Copies the gathered rows into a packed operand."""
+    inner: Gemm | Wgrad
+    if isinstance(p, Gemm) and p.gather is not None:
+        index, fields = p.gather, ["x"] if p.x_scale is None else ["x", "x_scale"]
+        inner = p._replace(gather=None)
+    elif isinstance(p, Wgrad) and p.x_gather is not None:
+        index, fields, inner = p.x_gather, ["x"], p._replace(x_gather=None)
+    elif isinstance(p, Wgrad) and p.dy_gather is not None:
+        index, fields, inner = p.dy_gather, ["dy"], p._replace(dy_gather=None)
+    else:
+        return None
+    sources = {field: getattr(p, field) for field in fields}
+    packed = {field: t.new_empty(len(index), *t.shape[1:]) for field, t in sources.items()}
+    inner = inner._replace(**packed)
+
+    def run(launch: Solve, solve: Solve) -> None:
+        for field, source in sources.items():
+            torch.index_select(source, 0, index, out=packed[field])
+        launch(inner)
+
+    return Step("separate gather", inner, run)
+
+
+def epilogue_after(p: Problem) -> Step | None:
+    """Stores the plain product, then applies the epilogue to it."""
+    if not isinstance(p, Gemm) or p.epilogue is None:
+        return None
+    epilogue, (rows, width) = p.epilogue, p.out.shape
+    factor = 1 + epilogue.activation.gated
+    if isinstance(epilogue, Activate):
+        product = p.out.new_empty(rows, width * factor) if epilogue.h is None else epilogue.h
+        epilogue = epilogue._replace(h=None)
+    else:
+        product = p.out.new_empty(rows, width // factor)
+    inner = p._replace(out=product, epilogue=None, zero_tail=False)
+
+    def run(launch: Solve, solve: Solve) -> None:
+        launch(inner)
+        solve(Pointwise(product, p.out, epilogue))
+        if p.zero_tail and p.sizes is not None:
+            p.out.masked_fill_(tail_mask(p.sizes, rows, p.slab), 0)
+
+    return Step("separate epilogue", inner, run)
+
+
+def dense_loop(p: Problem) -> Step | None:
+    """Runs scattered groups one by one."""
+    if not isinstance(p, Gemm) or (p.xs is None and p.weights is None):
+        return None
+    if p.xs is None:
+        xs = [p.x[rows] for rows in group_rows(p.sizes, len(p.out))]
+    else:
+        xs = list(p.xs.tensors)
+    products = list(members(p, xs, p.weight.unbind() if p.weights is None else p.weights.tensors))
+
+    def run(launch: Solve, solve: Solve) -> None:
+        for product in products:
+            solve(product)  # each has its own shape and alignment, and so its own plan
+        if p.zero_tail:
+            p.out[sum(map(len, xs)) :].zero_()
+
+    return Step("one launch a group", products[0], run) if products else None
+
+
+def members(p: Gemm, xs: Sequence[Tensor], weights: Sequence[Tensor]) -> Iterator[Gemm]:
+    """The dense product of each group that has rows, with p's output, scales and options."""
+    end = 0
+    for group, (x, weight) in enumerate(zip(xs, weights, strict=True)):
+        rows, one, end = slice(end, end + len(x)), slice(group, group + 1), end + len(x)
+        if len(x):
+            yield Gemm(
+                x,
+                weight[None],
+                None,
+                p.out[rows],
+                None if p.bias is None else p.bias[one],
+                p.num_sms,
+                x_scale=None if p.x_scale is None else p.x_scale[rows],
+                weight_scale=None if p.weight_scale is None else p.weight_scale[one],
+                fast_accum=p.fast_accum,
+            )
+
+
+FALLBACKS: tuple[Rewrite, ...] = (gather_first, epilogue_after, dense_loop)
+
+
+def reduction_parts(p: Problem, multiprocessors: int) -> int:
+    """Into how many parts to cut each group of a wgrad whose tiles would leave the GPU idle."""
+    if not isinstance(p, Wgrad) or p.slab or p.x_scale is not None:
+        return 1
+    groups, n, k = p.out.shape
+    rows = len(p.dy if p.dy_gather is None else p.dy_gather) // groups
+    tiles = groups * -(-n // _TILE) * -(-k // _TILE)
+    usable = min(multiprocessors, p.num_sms or multiprocessors)
+    parts = max(1, min(usable // tiles, rows // _MIN_PART_ROWS))
+    return parts if rows - rows // parts >= _MIN_SAVED_ROWS else 1
+
+
+def split_reduction(p: Problem, parts: int) -> Step:
+    """Reduces each part of each group on its own, in fp32, and adds the parts in a fixed order."""
+    assert isinstance(p, Wgrad)
+    groups, n, k = p.out.shape
+    rows = len(p.dy if p.dy_gather is None else p.dy_gather)
+    partial = p.out.new_empty(groups, parts, n, k, dtype=torch.float32)
+    sizes = p.out.new_empty(groups, parts, dtype=torch.int64)
+    inner = p._replace(sizes=sizes.flatten(), out=partial.flatten(0, 1), accumulate=False)
+
+    def run(launch: Solve, solve: Solve) -> None:
+        # The values (size + i) // parts sum to size, so a bad size stays bad for the kernel.
+        whole = rows if p.sizes is None else p.sizes[:, None]
+        shifted = torch.arange(parts, device=sizes.device)[None] + whole
+        torch.floor_divide(shifted, parts, out=sizes)
+        launch(inner)
+        (p.out.add_ if p.accumulate else p.out.copy_)(partial.sum(1))
+
+    return Step(f"reduction split in {parts}", inner, run)
+
+
+def is_empty(p: Problem) -> bool:
+    """Whether a dimension is zero. Back ends never see such a problem."""
+    if isinstance(p, Gemm):
+        return p.out.numel() == 0 or p.x.shape[1] == 0
+    return any(isinstance(field, Tensor) and field.numel() == 0 for field in p)
+
+
+def solve_empty(p: Problem, solve: Solve) -> None:
+    """Writes the outputs of a problem that has an empty dimension, without a host sync."""
+    if isinstance(p, Gemm):
+        if p.out.numel():  # an empty reduction: the bias and the epilogue remain
+            rows, width = p.out.shape
+            if p.epilogue is not None and p.epilogue.activation.gated:
+                width = width * 2 if isinstance(p.epilogue, Activate) else width // 2
+            x, weight = p.out.new_zeros(rows, 8), p.out.new_zeros(len(p.weight), width, 8)
+            plain = Gemm(x, weight, p.sizes, p.out, p.bias, p.num_sms, p.slab, p.zero_tail)
+            solve(plain._replace(epilogue=p.epilogue))
+        elif p.sizes is not None and p.check_sizes:
+            assert_sizes(p.sizes, len(p.out), p.slab)
+    elif isinstance(p, Wgrad):
+        if p.sizes is not None and p.check_sizes:
+            assert_sizes(p.sizes, len(p.dy if p.dy_gather is None else p.dy_gather), p.slab)
+        if not p.accumulate:
+            p.out.zero_()
+    elif isinstance(p, GroupSum | Combine | RouterGrad):
+        p.out.zero_()
+    elif isinstance(p, Route):
+        p.sizes.zero_()
+    elif isinstance(p, QuantizeRows | QuantizeColumns):
+        p.scale.fill_(1)
+        if isinstance(p, QuantizeColumns) and p.padded_sizes is not None:
+            p.padded_sizes.zero_()

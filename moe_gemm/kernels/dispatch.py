@@ -1,0 +1,167 @@
+"""Chooses a back end for each problem, and remembers the choice."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from moe_gemm.kernels import compose
+from moe_gemm.kernels.activation import Activation
+from moe_gemm.kernels.contract import Backend, BuildError, Gemm, Launch, Problem, Scattered, Wgrad
+
+BACKENDS = ("cutlass", "ck", "triton", "reference")
+
+_MAX_PLANS = 8192  # each new row count makes a plan, though it compiles nothing
+_CONSTANTS = frozenset({type(None), int, bool, Activation})
+
+
+class Plan(NamedTuple):
+    """The back end that serves a problem, and the reason of each one that was passed over."""
+
+    backend: str
+    launch: Launch
+    declined: dict[str, str]
+
+
+_plans: dict[tuple[Any, ...], compose.Solve] = {}
+_warned: set[str] = set()
+
+
+def run(problem: Problem, backend: str | None = None) -> None:
+    """Solves the problem on its tensors' device and that device's current stream."""
+    first = problem[0]
+    if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
+        with torch.cuda.device(first.device):
+            return run(problem, backend)
+    backend = backend or os.environ.get("MOE_GEMM_BACKEND")
+    key = (type(problem), backend, first.device, *_signature(problem))
+    launch = _plans.get(key)
+    if launch is None:
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        launch = plan(problem, backend).launch.run
+        # A back end may decline during a capture what it would serve at any other time.
+        if not (first.is_cuda and torch.cuda.is_current_stream_capturing()):
+            _plans[key] = launch
+    launch(problem)
+
+
+def forget_plans() -> None:
+    """Makes the next calls plan again, and warn again."""
+    _plans.clear()
+    _warned.clear()
+
+
+def _signature(fields: tuple[Any, ...]) -> list[Any]:
+    return [
+        field
+        if type(field) in _CONSTANTS
+        else (field.dtype, field.shape, field.stride(), field.data_ptr() & 15)
+        if isinstance(field, Tensor)
+        else (len(field.tensors), field.unit)
+        if isinstance(field, Scattered)
+        else (type(field), *_signature(field))
+        for field in fields
+    ]
+
+
+def plan(problem: Problem, backend: str | None = None) -> Plan:
+    """Asks each candidate in turn. Raises RuntimeError if the named back end cannot serve."""
+    backend = backend or os.environ.get("MOE_GEMM_BACKEND") or None
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend (or MOE_GEMM_BACKEND) must be in {BACKENDS}, got {backend!r}")
+    solve = partial(run, backend=backend)
+    if compose.is_empty(problem):
+        launch = Launch(partial(compose.solve_empty, solve=solve), "an empty dimension")
+        return Plan(backend or "reference", launch, {})
+    device, declined = problem[0].device, {}
+    candidates = _candidates(problem, backend)
+    for name in candidates:
+        try:
+            answer = unavailable(name, device) or _plan_on(name, problem, solve)
+        except BuildError as error:
+            if len(candidates) == 1:
+                raise
+            answer = f"its kernel could not be built: {error}"
+            if name not in _warned:
+                _warned.add(name)
+                warnings.warn(f"moe_gemm falls back from {name}, as {answer}", stacklevel=2)
+        if isinstance(answer, Launch):
+            return Plan(name, answer, declined)
+        declined[name] = answer
+    raise RuntimeError(f"backend {backend!r} cannot serve this call: {answer}")
+
+
+def unavailable(name: str, device: torch.device) -> str | None:
+    """Why the back end cannot serve the device at all, or None if it can."""
+    try:
+        return _load(name).unavailable(device)
+    except ImportError as error:
+        return f"it cannot be imported: {error}"
+
+
+def _load(name: str) -> Backend:
+    return cast(Backend, importlib.import_module(f"moe_gemm.kernels.{name}"))
+
+
+def _candidates(problem: Problem, backend: str | None) -> tuple[str, ...]:
+    is_product, device = isinstance(problem, Gemm | Wgrad), problem[0].device
+    if backend is not None and (is_product or backend == "reference"):
+        return (backend,)
+    if any(isinstance(field, Tensor) and field.dtype == torch.float64 for field in problem):
+        return ("reference",)
+    if device.type != "cuda":
+        return ("triton", "reference") if backend == "triton" else ("reference",)
+    if is_product and torch.version.hip:
+        return ("ck", "triton", "reference")
+    if is_product and torch.cuda.get_device_capability(device) == (9, 0):
+        return ("cutlass", "triton", "reference")
+    return ("triton", "reference")
+
+
+def _multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def _plan_on(name: str, problem: Problem, solve: compose.Solve) -> Launch | str:
+    backend = _load(name)
+    parts = compose.reduction_parts(problem, _multiprocessors(problem[0].device))
+    if parts > 1 and name != "reference":
+        split = partial(compose.split_reduction, parts=parts)
+        step = split(problem)
+        answer = _plan_composed(backend, step.problem, compose.FALLBACKS, solve)
+        if isinstance(answer, Launch):
+            return _wrap(split, step.name, answer, solve)
+    return _plan_composed(backend, problem, compose.FALLBACKS, solve)
+
+
+def _plan_composed(
+    backend: Backend, problem: Problem, rewrites: Sequence[compose.Rewrite], solve: compose.Solve
+) -> Launch | str:
+    """Offers the problem as it is, then with one rewrite after another on top."""
+    answer = backend.plan(problem)
+    if isinstance(answer, Launch):
+        if answer.verify is not None:
+            answer.verify(partial(run, backend="reference"))
+        return answer
+    for index, rewrite in enumerate(rewrites):
+        if (step := rewrite(problem)) is not None:
+            inner = _plan_composed(backend, step.problem, rewrites[index + 1 :], solve)
+            return _wrap(rewrite, step.name, inner, solve) if isinstance(inner, Launch) else inner
+    return answer
+
+
+def _wrap(rewrite: compose.Rewrite, name: str, inner: Launch, solve: compose.Solve) -> Launch:
+    def run_step(problem: Problem) -> None:
+        step = rewrite(problem)
+        assert step is not None
+        step.run(inner.run, solve)
+
+    return Launch(run_step, f"{inner.description}, {name}")
