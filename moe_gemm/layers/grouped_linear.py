@@ -1,12 +1,12 @@
 """A list of nn.Linear layers as one module."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from moe_gemm.functional import grouped_linear
 from moe_gemm.kernels.contract import MAX_DIMENSION, MAX_GROUPS
 from moe_gemm.layers.base import (
     Device,
@@ -17,6 +17,7 @@ from moe_gemm.layers.base import (
     init_like_linear,
     stack_parameters,
 )
+from moe_gemm.layers.products import adapter_of, apply_linear
 
 
 class GroupedLinear(KernelModule):
@@ -69,9 +70,10 @@ class GroupedLinear(KernelModule):
         offsets: Tensor | Sequence[int] | None = None,
     ) -> Tensor:
         """Maps `[M, in_features]`, sorted by group, to `[M, out_features]`."""
-        return grouped_linear(
+        return apply_linear(
             x,
             self.weight,
+            adapter_of(self, "weight"),
             group_sizes,
             self.bias,
             offsets=offsets,
@@ -94,6 +96,8 @@ class GroupedLinear(KernelModule):
 
     def to_linears(self) -> nn.ModuleList:
         """Returns a copy of each group as an nn.Linear."""
+        if self._modules:
+            raise ValueError("to_linears needs a full-precision weight, with any adapter merged")
         linears = nn.ModuleList(
             nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
             for _ in range(self.num_groups)
@@ -116,8 +120,8 @@ class GroupedLinear(KernelModule):
     ) -> None:
         # state_dict is torch's own shallow copy, so the caller's keys stay as they are.
         for name, parameter in self._parameters.items():
-            keys = [f"{prefix}{group}.{name}" for group in range(self.num_groups)]
-            found = [key for key in keys if key in state_dict]
+            pattern = re.compile(rf"{re.escape(prefix)}\d+\.{name}")
+            found = list(filter(pattern.fullmatch, state_dict))
             if parameter is None or prefix + name in state_dict or not found:
                 continue
             shape = parameter.shape[1:]
@@ -126,9 +130,12 @@ class GroupedLinear(KernelModule):
                 for key in found
                 if state_dict[key].shape != shape
             ]
-            if len(found) < len(keys):
-                # Even with strict=False: skipping the groups that did come would go unnoticed.
-                faults.append(f"{prefix}{name} needs {len(keys)} linear layers, got {len(found)}")
+            keys = [f"{prefix}{group}.{name}" for group in range(self.num_groups)]
+            if set(found) != set(keys):  # a wrong size is an error even with strict=False
+                faults.append(
+                    f"{prefix}{name} needs {len(keys)} linear layers, got {len(found)}: "
+                    f"expected {keys[0]} to {keys[-1]}"
+                )
             error_msgs.extend(faults)
             if not faults:
                 state_dict[prefix + name] = torch.stack([state_dict.pop(k).detach() for k in keys])
