@@ -15,8 +15,6 @@ from hypothesis import HealthCheck, Phase, settings
 from tests.support import machine
 from tests.support.memory import dirty_memory
 
-if not machine.ON_GPU:
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -75,6 +73,13 @@ def pytest_make_parametrize_id(val):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _share_the_gpu():
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

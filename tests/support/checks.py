@@ -45,7 +45,7 @@ def _row_norms(tensor):
 
 
 def assert_rows_within(actual, exact, bound, name="result"):
-    """Each row's error is at most `bound`: a number, as a share of its norm, or one for each row."""
+    """Each row's error is at most `bound`: a share of its norm, or a tensor of one for each."""
     assert actual.shape == exact.shape, f"{name}: shape {actual.shape}, not {exact.shape}"
     if not exact.numel():
         return
@@ -54,8 +54,8 @@ def assert_rows_within(actual, exact, bound, name="result"):
     allowed = allowed * max(1, _FEWEST_ELEMENTS / exact.numel())
     wrong = (~(errors <= allowed)).nonzero().flatten().tolist()
     assert not wrong, (
-        f"{name} {tuple(exact.shape)}: {len(wrong)} rows are wrong, first {wrong[:8]}; that row has "
-        f"norm {norms[wrong[0]]:.3g} and error {errors[wrong[0]]:.3g}, above {allowed[wrong[0]]:.3g}"
+        f"{name} {tuple(exact.shape)}: {len(wrong)} rows are wrong, from {wrong[:8]}. The first "
+        f"has norm {norms[wrong[0]]:.3g}, error {errors[wrong[0]]:.3g} > {allowed[wrong[0]]:.3g}"
     )
 
 

@@ -1,4 +1,7 @@
-"""Test inputs. They draw on torch's global generator, which conftest.py seeds for each test."""
+"""Test inputs.
+
+They draw on the CPU's generator, which conftest.py seeds, so every machine sees the same values.
+"""
 
 import torch
 
@@ -10,11 +13,11 @@ LAYOUTS = (*ALIGNED_LAYOUTS, "transposed", "shifted", "stepped")
 
 def integers(*shape, dtype, device=DEVICE):
     """-1, 0 or 1: sums of their products are exact in fp32 in any order, so results are equal."""
-    return torch.randint(-1, 2, shape, device=device, dtype=torch.int8).to(dtype)
+    return torch.randint(-1, 2, shape, dtype=torch.int8).to(device).to(dtype)
 
 
 def normal(*shape, dtype, std=1.0, device=DEVICE):
-    return (torch.randn(shape, device=device) * std).to(dtype)
+    return (torch.randn(shape).to(device) * std).to(dtype)
 
 
 def counts(sizes, dtype=torch.int32, device=DEVICE):
@@ -23,8 +26,7 @@ def counts(sizes, dtype=torch.int32, device=DEVICE):
 
 def top_k_index(tokens, experts, k, device=DEVICE):
     """k different experts for each token, some experts busier than others."""
-    logits = torch.randn(tokens, experts, device=device) + torch.randn(experts, device=device)
-    return logits.topk(k).indices
+    return (torch.randn(tokens, experts) + torch.randn(experts)).topk(k).indices.to(device)
 
 
 def laid_out(tensor, layout):
@@ -75,5 +77,5 @@ def mlp_inputs(rows, experts, hidden, inner, dtype, *, gated=True, bias=False, s
 def expert_inputs(index, experts, hidden, inner, dtype, **options):
     """`mlp_inputs` with `top_k_weights`, for `moe_experts`."""
     tensors, dy = mlp_inputs(len(index), experts, hidden, inner, dtype, **options)
-    tensors["top_k_weights"] = (torch.rand(index.shape, device=DEVICE) + 0.25).to(dtype)
+    tensors["top_k_weights"] = (torch.rand(index.shape) + 0.25).to(DEVICE, dtype)
     return tensors, dy

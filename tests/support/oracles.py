@@ -58,8 +58,9 @@ def grouped_mlp(
 
 
 def moe_experts(x, gate_up_proj, down_proj, top_k_index, top_k_weights, **options):
-    slots = [(top_k_index == expert).nonzero() for expert in range(len(down_proj))]
-    token, slot = torch.cat(slots).unbind(1)
+    ids = top_k_index.cpu()
+    slots = [(ids == expert).nonzero() for expert in range(len(down_proj))]
+    token, slot = torch.cat(slots).to(x.device).unbind(1)
     y = grouped_mlp(x[token], gate_up_proj, down_proj, [len(s) for s in slots], **options)
     weighted = (y * top_k_weights[token, slot, None]).to(x.dtype)
     return x.new_zeros(len(x), y.shape[1]).index_add(0, token, weighted)
