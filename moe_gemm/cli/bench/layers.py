@@ -1,0 +1,239 @@
+"""Contenders that run through autograd: the expert layer, and the grouped linear layer."""
+
+import atexit
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import moe_gemm
+from moe_gemm.cli.bench.data import Layer, Product
+from moe_gemm.cli.bench.harness import Call, Result, Timed
+
+MIB = 2**20
+LORA_RANK, LORA_ALPHA = 8, 16
+
+
+def _step(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    dy: Tensor | None,
+    compiled: bool = False,
+) -> Timed:
+    """`function(*inputs)`; with `dy`, also the gradients of the inputs and of `weights`."""
+    device, train = inputs[0].device, dy is not None
+    leaves = [tensor.detach().requires_grad_(train) for tensor in inputs]
+    if compiled:
+        torch._dynamo.config.recompile_limit = 4096  # one for each case
+        torch._dynamo.config.accumulated_recompile_limit = 4096
+        backend = "inductor" if device.type == "cuda" else "aot_eager"
+        function = torch.compile(function, backend=backend, dynamic=False)
+
+    def backward(y: Tensor) -> tuple[Tensor, ...]:
+        return y.detach(), *torch.autograd.grad(y, [*leaves, *weights], dy, allow_unused=True)
+
+    def memory() -> Result:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        y = function(*leaves)
+        saved = torch.cuda.memory_allocated() - before - y.nbytes
+        backward(y)
+        gradients = sum(weight.numel() * weight.element_size() for weight in weights)
+        peak = torch.cuda.max_memory_allocated() - before - gradients
+        return {"saved_mib": saved / MIB, "peak_mib": peak / MIB}
+
+    if not train:
+        return Timed(torch.no_grad()(lambda: function(*leaves)))
+    return Timed(lambda: backward(function(*leaves)), extras=memory)
+
+
+def _layer_step(
+    d: Layer, function: Callable[..., Tensor], weights: Sequence[Tensor], compiled: bool = False
+) -> Timed:
+    return _step(function, [d.x, d.scores], weights, d.dy if d.train else None, compiled)
+
+
+def _module_step(d: Layer, module: nn.Module, compiled: bool = False) -> Timed:
+    ids, weights = d.ids, [p for p in module.parameters() if p.requires_grad]
+    return _layer_step(d, lambda x, scores: module(x, ids, scores), weights, compiled)
+
+
+def _holding(module: nn.Module, d: Layer) -> nn.Module:
+    module.gate_up_proj, module.down_proj = nn.Parameter(d.gate_up), nn.Parameter(d.down)
+    return module
+
+
+def _our_experts(d: Layer) -> nn.Module:
+    w = d.workload
+    return _holding(moe_gemm.MoEExperts(w.experts, w.hidden, w.intermediate, device="meta"), d)
+
+
+def _qwen_experts(d: Layer, implementation: str) -> nn.Module:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeExperts
+
+    from moe_gemm.integrations.transformers import register
+
+    register()
+    w = d.workload
+    config = Qwen3MoeConfig(
+        hidden_size=w.hidden,
+        moe_intermediate_size=w.intermediate,
+        num_experts=w.experts,
+        experts_implementation=implementation,
+    )
+    with torch.device("meta"):
+        return _holding(Qwen3MoeExperts(config), d)
+
+
+def ours(d: Layer, compiled: bool = False, **options: Any) -> Call:
+    ids, gate_up, down = d.ids, nn.Parameter(d.gate_up), nn.Parameter(d.down)
+
+    def forward(x: Tensor, scores: Tensor) -> Tensor:
+        return moe_gemm.moe_experts(x, gate_up, down, ids, scores, **options)
+
+    return _layer_step(d, forward, [gate_up, down], compiled)
+
+
+def ours_module(d: Layer, compiled: bool = False) -> Call:
+    return _module_step(d, _our_experts(d), compiled)
+
+
+def ours_routed(d: Layer, compiled: bool = False) -> Call:
+    ids, gate_up, down = d.ids, nn.Parameter(d.gate_up), nn.Parameter(d.down)
+
+    def forward(x: Tensor, scores: Tensor) -> Tensor:
+        routing = moe_gemm.route(ids, len(down))
+        y = moe_gemm.grouped_mlp(routing.dispatch(x), gate_up, down, routing.group_sizes)
+        return routing.combine(y, scores)
+
+    return _layer_step(d, forward, [gate_up, down], compiled)
+
+
+def transformers(d: Layer, implementation: str = "grouped_mm", compiled: bool = False) -> Call:
+    return _module_step(d, _qwen_experts(d, implementation), compiled)
+
+
+def _stacked(result: Any, leading: int, stacks: Sequence[Tensor]) -> Any:
+    """Joins the gradients of per-expert weights, which are None for an expert without tokens."""
+    if isinstance(result, Tensor):
+        return result
+    gradients, joined = iter(result[leading:]), [torch.zeros_like(stack) for stack in stacks]
+    for stack in joined:
+        for expert, gradient in zip(stack, gradients, strict=False):
+            if gradient is not None:
+                expert.copy_(gradient)
+    return *result[:leading], *joined
+
+
+def loop(d: Layer, frozen: bool = False) -> Call:
+    """One sort, then two `F.linear` calls for each expert that has tokens."""
+    ups, downs = ([nn.Parameter(w, not frozen) for w in stack] for stack in (d.gate_up, d.down))
+    ids, w = d.ids.flatten(), d.workload
+
+    def expert(index: int, x: Tensor) -> Tensor:
+        gate, up = F.linear(x, ups[index]).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, downs[index])
+
+    def forward(x: Tensor, scores: Tensor) -> Tensor:
+        order, counts = ids.argsort(), ids.bincount(minlength=w.experts).tolist()
+        parts = x[order // w.top_k].split(counts)
+        y = torch.cat([expert(index, part) for index, part in enumerate(parts) if len(part)])
+        return (y[order.argsort()].view(*scores.shape, -1) * scores[..., None]).sum(1)
+
+    step = _layer_step(d, forward, [] if frozen else ups + downs)
+    step.comparable = partial(_stacked, leading=3, stacks=[] if frozen else [d.gate_up, d.down])
+    return step
+
+
+def sonicmoe(d: Layer) -> Call:
+    from sonicmoe import moe_general_routing_inputs
+    from sonicmoe.enums import ActivationType
+
+    w, ids, gate_up, down = d.workload, d.ids, nn.Parameter(d.gate_up), nn.Parameter(d.down)
+    token = torch.arange(d.rows, device=d.device, dtype=torch.int32) // w.top_k
+
+    def forward(x: Tensor, scores: Tensor) -> Tensor:
+        slots = scores.float().flatten(), token, ids.int().flatten()
+        weights = gate_up.permute(1, 2, 0), None, down.permute(1, 2, 0), None
+        options = w.experts, 0, ActivationType.SWIGLU, False
+        return moe_general_routing_inputs(x, *slots, *weights, *options, concat_layout=True)[0]
+
+    return _layer_step(d, forward, [gate_up, down])
+
+
+def dense(d: Layer) -> Call:
+    """The layer's products alone, on equal groups."""
+    x = d.equal_groups(d.normal(5, d.rows, d.workload.hidden))
+    a = d.equal_groups(d.normal(6, d.rows, d.workload.intermediate))
+    gate_up, down = d.gate_up[: len(x)], d.down[: len(x)]
+
+    def run() -> Any:
+        h, y = torch.bmm(x, gate_up.mT), torch.bmm(a, down.mT)
+        pairs = [(y, down), (y.mT, a), (h, gate_up), (h.mT, x)] if d.train else []
+        return [torch.bmm(*pair) for pair in pairs]
+
+    return run
+
+
+@cache
+def _one_rank(device_type: str) -> Any:
+    backend = "nccl" if device_type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(dist.destroy_process_group)
+    return dist.device_mesh.init_device_mesh(device_type, (1,))
+
+
+def parallel(d: Layer) -> Call:
+    experts = _our_experts(d)
+    moe_gemm.parallelize_experts(experts, _one_rank(d.device.type))
+    step = _module_step(d, experts)
+    step.comparable = lambda result: (*result[:3], *(grad.to_local() for grad in result[3:]))
+    return step
+
+
+def lora(d: Layer, quantized: bool = False) -> Call:
+    model = nn.ModuleDict({"experts": _our_experts(d)})
+    if quantized:
+        moe_gemm.quantize_experts(model, "int4", progress=False)
+    moe_gemm.add_lora(model, LORA_RANK, LORA_ALPHA)
+    return _module_step(d, model["experts"])
+
+
+def lora_peft(d: Layer) -> Call:
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model = nn.ModuleDict({"experts": _qwen_experts(d, "grouped_mm")})
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = LoraConfig(
+        r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules=[], target_parameters=targets
+    )
+    return _module_step(d, inject_adapter_in_model(config, model)["experts"])
+
+
+def linear(p: Product, through: str, train: bool = True, compiled: bool = False) -> Call:
+    """One projection through "grouped_linear", "GroupedLinear", "grouped_mm" or "loop"."""
+    weight, dy = nn.Parameter(p.weight), p.dy if train else None
+    sizes, offsets, counts = p.sizes, p.offsets, p.counts
+    if through == "loop":
+        weights = [nn.Parameter(w) for w in p.weight]
+
+        def forward(x: Tensor) -> Tensor:
+            pairs = zip(x.split(counts), weights, strict=True)
+            return torch.cat([F.linear(part, w) for part, w in pairs if len(part)])
+
+        step = _step(forward, [p.x], weights, dy)
+        step.comparable = partial(_stacked, leading=2, stacks=[p.weight])
+        return step
+    module = moe_gemm.GroupedLinear(len(counts), p.k, p.n, bias=False, device="meta")
+    module.weight = weight
+    functions = {
+        "grouped_linear": lambda x: moe_gemm.grouped_linear(x, weight, sizes),
+        "GroupedLinear": lambda x: module(x, sizes),
+        "grouped_mm": lambda x: F.grouped_mm(x, weight.mT, offs=offsets),
+    }
+    return _step(functions[through], [p.x], [weight], dy, compiled)
