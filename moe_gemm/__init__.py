@@ -14,6 +14,8 @@ from moe_gemm.functional import (
 )
 from moe_gemm.kernels.activation import Activation
 from moe_gemm.layers import GroupedLinear, MoE, MoEExperts, MoEOutput, TopKRouter
+from moe_gemm.layers.convert import quantize_experts
+from moe_gemm.layers.lora import add_lora, load_lora, merge_lora, save_lora
 from moe_gemm.quantized import Fp8Rows, Fp8Weight, Int4Weight, QuantizedWeight, quantize
 from moe_gemm.routing import Routing, route
 
@@ -30,15 +32,20 @@ __all__ = [
     "QuantizedWeight",
     "Routing",
     "TopKRouter",
+    "add_lora",
     "explain",
     "grouped_linear",
     "grouped_linear_list",
     "grouped_linear_padded",
     "grouped_mlp",
     "linear",
+    "load_lora",
+    "merge_lora",
     "moe_experts",
     "ops",
     "parallelize_experts",
     "quantize",
+    "quantize_experts",
     "route",
+    "save_lora",
 ]

@@ -1,5 +1,6 @@
 """Frozen FP8 and INT4 weights, and `quantize`, which makes them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
@@ -7,8 +8,8 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from moe_gemm.kernels import dispatch, int4
-from moe_gemm.kernels.contract import QuantizeRows
+from moe_gemm.kernels import int4
+from moe_gemm.operators import fp8
 
 Format = Literal["fp8", "int4"]
 Device = torch.device | str | int
@@ -16,7 +17,7 @@ Device = torch.device | str | int
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _SCALE_DTYPES = (*_HALF_DTYPES, torch.float32)
-_FLOAT_DTYPES = (*_SCALE_DTYPES, torch.float64)
+FLOAT_DTYPES = (*_SCALE_DTYPES, torch.float64)
 _BLOCK_ELEMENTS = 2**24  # converted at a time, which keeps temporaries near 200 MiB
 
 
@@ -28,8 +29,8 @@ class _RowScaled:
 
     def __post_init__(self) -> None:
         data = self.data
-        _check_dtype("data", data.dtype, FP8_DTYPES)
-        _check_dtype("dtype", self.dtype, _FLOAT_DTYPES)
+        check_dtype("data", data.dtype, FP8_DTYPES)
+        check_dtype("dtype", self.dtype, FLOAT_DTYPES)
         _check_beside("scale", self.scale, data.shape[:-1], (torch.float32,), data)
 
     @property
@@ -74,7 +75,7 @@ class Fp8Weight(_RowScaled):
     """
 
     def __post_init__(self) -> None:
-        _check_matrices("data", self.data)
+        check_matrices("data", self.data)
         _RowScaled.__post_init__(self)
 
 
@@ -97,9 +98,9 @@ class Int4Weight:
 
     def __post_init__(self) -> None:
         data, k = self.data, self.in_features
-        _check_matrices("data", data)
-        _check_dtype("data", data.dtype, (torch.uint8,))
-        _check_dtype("dtype", self.dtype, _FLOAT_DTYPES)
+        check_matrices("data", data)
+        check_dtype("data", data.dtype, (torch.uint8,))
+        check_dtype("dtype", self.dtype, FLOAT_DTYPES)
         check_group_size(self.group_size)
         *groups, n, width = data.shape
         if width != (k + 1) // 2:
@@ -174,12 +175,12 @@ def quantize(
     """
     check_format(format)
     check_group_size(group_size)
-    _check_matrices("weight", weight)
-    _check_dtype("weight", weight.dtype, _FLOAT_DTYPES)
+    check_matrices("weight", weight)
+    check_dtype("weight", weight.dtype, FLOAT_DTYPES)
     target = weight.device if device is None else torch.device(device)
     if weight.is_meta and target.type != "meta":
         raise ValueError(f"weight is on the meta device: it has no values to put on {target}")
-    result = empty_quantized(weight.shape, format, group_size, weight.dtype, target)
+    result = _empty(weight.shape, format, group_size, weight.dtype, target)
     if target.type == "meta":
         return result
     for block in _blocks(weight.shape):
@@ -196,13 +197,13 @@ def quantize(
     return result
 
 
-def empty_quantized(
+def _empty(
     shape: Sequence[int], format: Format, group_size: int, dtype: torch.dtype, device: torch.device
 ) -> QuantizedWeight:
     """An uninitialised weight, laid out as `quantize` would lay it out."""
     *groups, n, k = shape
     if format == "fp8":
-        data = torch.empty(tuple(shape), dtype=fp8_dtype(device), device=device)
+        data = torch.empty(tuple(shape), dtype=fp8.fp8_dtype(device), device=device)
         return Fp8Weight(data, data.new_ones((*groups, n), dtype=torch.float32), dtype)
     data = torch.empty((*groups, n, (k + 1) // 2), dtype=torch.uint8, device=device)
     scale_dtype = dtype if dtype in _HALF_DTYPES else torch.bfloat16
@@ -219,21 +220,17 @@ def is_finite(weight: QuantizedWeight) -> bool:
     )
 
 
-def fp8_dtype(device: torch.device) -> torch.dtype:
-    """The FP8 type that a device multiplies."""
-    if device.type == "cuda" and torch.version.hip:
-        if torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx94"):
-            return torch.float8_e4m3fnuz
-    return torch.float8_e4m3fn
-
-
 def quantize_rows(x: Tensor, limit: Tensor | None = None) -> Fp8Rows:
     """FP8 with a scale for each row of `x` `[..., K]`, from its largest magnitude up to `limit`."""
-    data = torch.empty(x.shape, dtype=fp8_dtype(x.device), device=x.device)
-    scale = torch.empty(x.shape[:-1], dtype=torch.float32, device=x.device)
-    matrix = scale.numel(), x.shape[-1]
-    dispatch.run(QuantizeRows(x.reshape(matrix), data.view(matrix), scale.view(-1), limit), None)
-    return Fp8Rows(data, scale, x.dtype)
+    check_dtype("x", x.dtype, FLOAT_DTYPES)
+    if x.ndim == 0:
+        raise ValueError("x must be [..., K], got a scalar")
+    if limit is not None:
+        limit = limit.flatten()
+        _check_beside("limit", limit, (1,), (torch.float32,), x)
+    rows = x.shape[:-1]
+    data, scale = fp8.quantize_rows(x.detach().reshape(math.prod(rows), x.shape[-1]), limit, None)
+    return Fp8Rows(data.view(x.shape), scale.view(rows), x.dtype)
 
 
 def round_to_int4(
@@ -259,7 +256,7 @@ def check_format(format: str) -> None:
 
 
 def check_group_size(group_size: int) -> None:
-    if group_size not in int4.GROUP_SIZES:
+    if not isinstance(group_size, int) or group_size not in int4.GROUP_SIZES:
         raise ValueError(f"group_size must be one of {int4.GROUP_SIZES}, got {group_size!r}")
 
 
@@ -281,14 +278,14 @@ def _move(tensor: Tensor, device: Device) -> Tensor:
     return tensor.to(device)
 
 
-def _check_matrices(name: str, tensor: Tensor) -> None:
+def check_matrices(name: str, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.ndim not in (2, 3):
         raise ValueError(f"{name} must be [G,N,K] or [N,K], got shape {list(tensor.shape)}")
 
 
-def _check_dtype(name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]) -> None:
+def check_dtype(name: str, dtype: torch.dtype, allowed: tuple[torch.dtype, ...]) -> None:
     if dtype not in allowed:
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {dtype}")
 
@@ -297,7 +294,7 @@ def _check_beside(
     name: str, tensor: Tensor, shape: Sequence[int], dtypes: tuple[torch.dtype, ...], data: Tensor
 ) -> None:
     """Checks a tensor that describes `data`."""
-    _check_dtype(name, tensor.dtype, dtypes)
+    check_dtype(name, tensor.dtype, dtypes)
     if tensor.shape != shape:
         raise ValueError(
             f"{name} must have shape {list(shape)} for data of shape {list(data.shape)}, "

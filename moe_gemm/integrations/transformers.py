@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gemm.functional import moe_experts
 from moe_gemm.integrations.gates import activation_of
+from moe_gemm.layers.products import apply_experts
 
 __all__ = ["activation_of", "experts_forward", "register"]
 
@@ -33,6 +33,21 @@ def register(
     ALL_EXPERTS_FUNCTIONS.register(name, forward)
 
 
+def bind_forward(module: Any) -> None:
+    """Makes one experts module run `experts_forward`, with the options it has from `register`.
+
+    Quantized weights and adapters cannot rely on the model's `experts_implementation`: it can be
+    changed later, and another implementation would ignore adapters without a word.
+    """
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    chosen: Any = ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation)
+    options = chosen.keywords if getattr(chosen, "func", None) is experts_forward else {}
+    # Accelerate's device hooks keep the forward that they wrap under another name.
+    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
+    setattr(module, name, functools.partial(experts_forward, module, **options))
+
+
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
 ) -> Tensor:
@@ -40,7 +55,7 @@ def experts_forward(
     # Each weight is read once: under PEFT, a read computes W + BA.
     up = module.gate_up_proj if module.has_gate else module.up_proj
     down = module.down_proj
-    if module.is_transposed:
+    if module.is_transposed and isinstance(up, Tensor):  # quantized weights are [G,N,K]
         up, down = up.mT, down.mT
     up_bias = down_bias = None
     if module.has_bias:
@@ -49,7 +64,8 @@ def experts_forward(
     x = hidden_states
     if x.dtype != down.dtype and not torch.is_autocast_enabled(x.device.type):
         x = x.to(down.dtype)  # some models keep their norms in fp32
-    y = moe_experts(
+    y = apply_experts(
+        module,
         x,
         up,
         down,

@@ -6,7 +6,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from moe_gemm.functional import moe_experts
 from moe_gemm.kernels.activation import Activation, resolve_activation
 from moe_gemm.kernels.contract import MAX_DIMENSION, MAX_GROUPS
 from moe_gemm.layers.base import (
@@ -19,6 +18,7 @@ from moe_gemm.layers.base import (
     init_like_linear,
     stack_parameters,
 )
+from moe_gemm.layers.products import apply_experts
 
 ActivationLike = str | Activation | Callable[[Tensor], Tensor]
 
@@ -78,7 +78,8 @@ class MoEExperts(KernelModule):
         self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, max_slots: int | None = None
     ) -> Tensor:
         """Maps `[T,H]` to `[T,H]`, given each token's experts and their weights, both `[T,k]`."""
-        return moe_experts(
+        return apply_experts(
+            self,
             x,
             self.gate_up_proj,
             self.down_proj,

@@ -1,0 +1,201 @@
+"""A quantized weight as part of a module, and its checkpoint format."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from moe_gemm.quantized import FP8_DTYPES, Fp8Weight, Int4Weight, QuantizedWeight, is_finite
+
+FORMAT_VERSION = 1  # every later release must go on reading each earlier version
+_HEADER = ("version", "bits", "group_size", "in_features")
+
+
+class PackedWeight(nn.Module):
+    """Stands in for a `[G,N,K]` parameter. Moving the module moves it; casting leaves it intact.
+
+    Its state is `format` (int64: version, bits, group size, K), `data`, `scale` and, for INT4,
+    `zero`. INT4 data is saved in the plain order, whatever order it has in memory.
+    """
+
+    data: Tensor  # bytes, since not every collective can broadcast an FP8 buffer
+    scale: Tensor
+    zero: Tensor
+
+    def __init__(self, weight: QuantizedWeight) -> None:
+        super().__init__()
+        self.shape, self.dtype = weight.shape, weight.dtype
+        self.bits = 4 if isinstance(weight, Int4Weight) else 8
+        self.group_size = weight.group_size if isinstance(weight, Int4Weight) else 0
+        self._hold(weight)
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def format(self) -> Tensor:
+        header = [FORMAT_VERSION, self.bits, self.group_size, self.shape[-1]]
+        return torch.tensor(header, dtype=torch.int64, device="cpu")
+
+    def quantized(self) -> QuantizedWeight:
+        """The weight as the functions take it. It shares this module's memory."""
+        if self.bits == 8:
+            return Fp8Weight(self.data.view(self.data_dtype), self.scale, self.dtype)
+        layout = self.group_size, self.shape[-1], self.shuffled
+        return Int4Weight(self.data, self.scale, self.zero, *layout, self.dtype)
+
+    def extra_repr(self) -> str:
+        kind = "fp8" if self.bits == 8 else f"int4, group_size={self.group_size}"
+        return f"{list(self.shape)}, {kind}"
+
+    def read(self, state: Mapping[str, Any], prefix: str) -> QuantizedWeight | None:
+        """Returns the weight that a state dict holds for this module, or None if it has none.
+
+        Raises ValueError, naming the key, if it does not fit.
+        """
+        if prefix[:-1] in state:
+            raise ValueError(
+                f"{prefix[:-1]} must be quantized, as the module is, but the checkpoint holds one "
+                "tensor: load it first and call quantize_experts afterwards"
+            )
+        if not any(prefix + name in state for name in ("format", *self._buffers)):
+            return None
+        self._check_header(f"{prefix}format", _entry(state, f"{prefix}format"))
+        tensors = {name: _entry(state, prefix + name) for name in self._buffers}
+        for name, tensor in tensors.items():
+            if tensor.shape != getattr(self, name).shape:
+                raise ValueError(
+                    f"{prefix}{name} must have shape {list(getattr(self, name).shape)}, "
+                    f"got {list(tensor.shape)}"
+                )
+        data = tensors.pop("data")
+        scales = [tensor.to(data.device) for tensor in tensors.values()]
+        try:
+            weight: QuantizedWeight = (
+                Fp8Weight(data, scales[0], self.dtype)
+                if self.bits == 8
+                else Int4Weight(
+                    data, scales[0], scales[1], self.group_size, self.shape[-1], False, self.dtype
+                )
+            )
+        except TypeError as error:
+            raise ValueError(f"{prefix}{error}") from None
+        if not data.is_meta and (not is_finite(weight) or _holds_fp8_nan(data)):
+            raise ValueError(f"{prefix[:-1]} must be finite, but holds NaN or Inf")
+        return weight
+
+    def _check_header(self, key: str, header: Tensor) -> None:
+        found = header.flatten().tolist()
+        if found[:1] != [FORMAT_VERSION]:
+            raise ValueError(
+                f"{key} must begin with format version {FORMAT_VERSION}, got {found[:4]}: "
+                "a later version needs a later release of moe_gemm"
+            )
+        if len(found) != len(_HEADER):
+            raise ValueError(f"{key} must have {len(_HEADER)} entries, got {len(found)}")
+        for name, got, expected in zip(_HEADER, found, self.format.tolist(), strict=True):
+            if got != expected:
+                raise ValueError(f"{key} must have {name}={expected}, as the module, got {got}")
+
+    def _hold(self, weight: QuantizedWeight) -> None:
+        self.data_dtype = weight.data.dtype
+        self.shuffled = isinstance(weight, Int4Weight) and weight.shuffled
+        for name, tensor in _tensors(weight).items():
+            self.register_buffer(name, tensor.view(torch.uint8) if name == "data" else tensor)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def without_cast(tensor: Tensor) -> Tensor:
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        self.dtype = fn(self.data.new_empty(0, dtype=self.dtype)).dtype
+        return super()._apply(without_cast, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        weight = self.quantized()
+        if isinstance(weight, Int4Weight):
+            weight = weight.plain()
+        tensors = _tensors(weight)
+        if self.shuffled and not self.data.is_meta:
+            # The plain order is a copy, and a GPU may have no room for a second model.
+            tensors["data"] = tensors["data"].cpu()
+        destination[f"{prefix}format"] = self.format
+        destination.update({prefix + name: tensor for name, tensor in tensors.items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        keys = [prefix + name for name in ("format", *self._buffers)]
+        unexpected_keys.extend(k for k in state_dict if k.startswith(prefix) and k not in keys)
+        try:
+            weight = self.read(state_dict, prefix)
+        except ValueError as error:
+            error_msgs.append(str(error))
+            return
+        if weight is None:
+            missing_keys.extend(keys)
+            return
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        if self.data.is_meta and not assign:
+            error_msgs.append(f"{prefix[:-1]} is on the meta device: load it with assign=True")
+            return
+        # With assign, the scales say where the weight was: state_dict() puts data on the CPU.
+        weight = weight.to(state_dict[f"{prefix}scale"].device if assign else self.device)
+        if isinstance(weight, Int4Weight):
+            weight = weight.preshuffled()
+        if not assign:
+            own = _tensors(self.quantized())
+            copies = {name: _copy(own[name], new) for name, new in _tensors(weight).items()}
+            weight = replace(weight, **copies)  # type: ignore[arg-type]
+        self._hold(weight)
+
+
+def check_before_loading(module: nn.Module) -> None:
+    """Makes `module.load_state_dict` check every packed weight before it changes anything."""
+    if not any(getattr(h, "hook", h) is _check for h in module._load_state_dict_pre_hooks.values()):
+        module.register_load_state_dict_pre_hook(_check)
+
+
+def _check(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    for name, child in module.named_modules():
+        if isinstance(child, PackedWeight):
+            try:
+                child.read(state, f"{prefix}{name}.")
+            except ValueError as error:  # torch's own refusals are RuntimeErrors
+                raise RuntimeError(f"cannot load the state dict: {error}") from None
+
+
+def _tensors(weight: QuantizedWeight) -> dict[str, Tensor]:
+    tensors = {"data": weight.data, "scale": weight.scale}
+    return tensors | {"zero": weight.zero} if isinstance(weight, Int4Weight) else tensors
+
+
+def _entry(state: Mapping[str, Any], key: str) -> Tensor:
+    if not isinstance(state.get(key), Tensor):
+        got = type(state[key]).__name__ if key in state else "no such key"
+        raise ValueError(f"{key} must be a tensor, got {got}")
+    return state[key]
+
+
+def _copy(own: Tensor, new: Tensor) -> Tensor:
+    """Copies in place, as CUDA graphs need, unless that would round the checkpoint's values."""
+    return own.copy_(new) if own.dtype == new.dtype else new.clone()
+
+
+def _holds_fp8_nan(data: Tensor) -> bool:
+    """NaN's bits are the extremes of an integer view, which needs no temporary to search."""
+    if data.dtype not in FP8_DTYPES or not data.numel():
+        return False
+    if data.dtype == torch.float8_e4m3fnuz:
+        return bool(data.view(torch.int8).amin() == -128)
+    return bool(data.view(torch.int8).amax() == 127 or data.view(torch.uint8).amax() == 255)

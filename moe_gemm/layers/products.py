@@ -1,0 +1,128 @@
+"""A module's products, when its weights may be packed and may have low-rank adapters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from moe_gemm.arguments import as_float
+from moe_gemm.functional import grouped_linear, moe_experts
+from moe_gemm.kernels.activation import resolve_activation
+from moe_gemm.layers.base import empty_parameter, init_like_linear
+from moe_gemm.layers.packed import PackedWeight
+from moe_gemm.quantized import QuantizedWeight
+from moe_gemm.routing import route
+
+ModuleWeight = Tensor | PackedWeight
+Sizes = Tensor | Sequence[int] | None
+
+_RANK_STEP = 8  # 16-byte rows, which the fastest kernels need
+
+
+class Adapter(nn.Module):
+    """Adds `alpha / rank * b[g] @ a[g]` to each group of a `[G,N,K]` weight, without forming it."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        rank: int,
+        alpha: float,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__()
+        groups, n, k = shape
+        self.rank, self.alpha = rank, alpha
+        self.a = empty_parameter(groups, rank, k, device=device, dtype=dtype)
+        self.b = empty_parameter(groups, n, rank, device=device, dtype=dtype)
+        self.reset_parameters()
+
+    @property
+    def scaling(self) -> float:
+        return self.alpha / self.rank
+
+    def reset_parameters(self) -> None:
+        init_like_linear(self.a)
+        nn.init.zeros_(self.b)
+
+    def forward(self, x: Tensor, group_sizes: Sizes, **options: Any) -> Tensor:
+        a, b = self.a.to(x.dtype), self.b.to(x.dtype)
+        if padding := -self.rank % _RANK_STEP:
+            a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+        low = grouped_linear(x, a, group_sizes, **options)
+        if self.scaling != 1:
+            low = low * self.scaling
+        return grouped_linear(low, b, group_sizes, **options)
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}, alpha={self.alpha}"
+
+
+def adapter_of(module: nn.Module, name: str) -> Adapter | None:
+    """The adapter of the module's weight of that name."""
+    return getattr(module.lora, name, None) if "lora" in module._modules else None
+
+
+def apply_linear(
+    x: Tensor,
+    weight: ModuleWeight,
+    adapter: Adapter | None,
+    group_sizes: Sizes,
+    bias: Tensor | None,
+    *,
+    precision: str | None = None,
+    **options: Any,
+) -> Tensor:
+    """`grouped_linear`, plus the adapter's product, which is never in FP8."""
+    y = grouped_linear(x, _unpacked(weight), group_sizes, bias, precision=precision, **options)
+    return y if adapter is None else y + adapter(x.to(y.dtype), group_sizes, **options)
+
+
+def apply_experts(
+    module: nn.Module,
+    x: Tensor,
+    gate_up_proj: ModuleWeight,
+    down_proj: ModuleWeight,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    **options: Any,
+) -> Tensor:
+    """`moe_experts`, with the module's adapters if it has any."""
+    if "lora" in module._modules:
+        return _adapted_experts(
+            module, x, gate_up_proj, down_proj, top_k_index, top_k_weights, **options
+        )
+    up, down = _unpacked(gate_up_proj), _unpacked(down_proj)
+    return moe_experts(x, up, down, top_k_index, top_k_weights, **options)
+
+
+def _adapted_experts(
+    module: nn.Module,
+    x: Tensor,
+    gate_up_proj: ModuleWeight,
+    down_proj: ModuleWeight,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str | Callable[[Tensor], Tensor],
+    max_slots: int | None = None,  # only a bound that lets the fused layer allocate less
+    **options: Any,
+) -> Tensor:
+    """The up adapter acts between a product and the activation, so the steps stay apart."""
+    up_adapter = adapter_of(module, "gate_up_proj") or adapter_of(module, "up_proj")
+    down_adapter = adapter_of(module, "down_proj")
+    routing = route(top_k_index, down_proj.shape[0], backend=options.get("backend"))
+    sizes = routing.group_sizes
+    rows = routing.dispatch(as_float("x", x))  # autocast narrows x before it is copied k times
+    h = apply_linear(rows, gate_up_proj, up_adapter, sizes, gate_up_bias, **options)
+    a = resolve_activation(activation)(h).to(h.dtype)
+    y = apply_linear(a, down_proj, down_adapter, sizes, down_bias, **options)
+    return routing.combine(y, top_k_weights)
+
+
+def _unpacked(weight: ModuleWeight) -> Tensor | QuantizedWeight:
+    return weight.quantized() if isinstance(weight, PackedWeight) else weight
