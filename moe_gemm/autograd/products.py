@@ -23,7 +23,7 @@ def gemm(
 ) -> Tensor:
     """Each group's `x @ weight.T + bias`, or `x @ weight` if transposed."""
     if needs_graph(x, weight.data, bias):
-        return _Gemm.apply(x, bias, *weight, x_scale, sizes, transposed, options, main_grad)
+        return GemmFunction.apply(x, bias, *weight, x_scale, sizes, transposed, options, main_grad)
     return products.gemm(x, x_scale, weight, sizes, bias, transposed, options)
 
 
@@ -43,7 +43,7 @@ def group_sum(dy: Tensor, sizes: Tensor | None, options: Options) -> Tensor:
     return products.group_sum(dy, sizes, options)
 
 
-class _Gemm(torch.autograd.Function):
+class GemmFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

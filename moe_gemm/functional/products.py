@@ -17,8 +17,11 @@ from moe_gemm.arguments import (
     on_device,
     one_group,
 )
+from moe_gemm.autograd import repeats
 from moe_gemm.autograd.common import MainGrad
 from moe_gemm.autograd.products import gemm
+from moe_gemm.kernels import dispatch
+from moe_gemm.kernels.contract import Gemm
 from moe_gemm.operators.library import Options, Weight
 from moe_gemm.quantized import Fp8Rows
 
@@ -40,6 +43,11 @@ def grouped_linear(
     The groups are consecutive rows, given by their counts or, with `offsets`, by their cumulative
     ends. Rows past the last group are zero in the result and in x's gradient.
     """
+    key = None
+    if offsets is None and precision is None and group_sizes is not None:
+        key = repeats.describe(x, weight, group_sizes, bias, num_sms, backend)
+        if key is not None and (repeat := dispatch.cache.get(key)) is not None:
+            return repeat(x, weight, group_sizes, bias)
     x, x_scale, dtype = as_input("x", x)
     matrices = as_weight("weight", weight, x, dtype)
     check_rows("x", x, matrices.in_features)
@@ -50,7 +58,10 @@ def grouped_linear(
     name, values = ("group_sizes", group_sizes) if offsets is None else ("offsets", offsets)
     options = as_options(dtype, num_sms, backend, precision, fast_accum, on_device(values))
     sizes = as_sizes(name, values, matrices.data.shape[0], x, offsets is not None)
-    return gemm(x, x_scale, matrices, sizes, bias, False, options, MainGrad.of(weight))
+    y = gemm(x, x_scale, matrices, sizes, bias, False, options, MainGrad.of(weight))
+    if key is not None and isinstance(group_sizes, Tensor):
+        repeats.remember(key, Gemm(x, matrices.data, group_sizes, y, bias, num_sms), options)
+    return y
 
 
 def grouped_linear_padded(
@@ -92,6 +103,10 @@ def linear(
     backend: str | None = None,
 ) -> Tensor:
     """`F.linear` for one `[N,K]` matrix that may be quantized: `[...,K]` to `[...,N]`."""
+    key = repeats.describe(x, weight, None, bias, num_sms, backend) if precision is None else None
+    if key is not None and (repeat := dispatch.cache.get(key)) is not None:
+        assert isinstance(weight, Tensor)
+        return repeat(x, weight.unsqueeze(0), None, None if bias is None else bias.unsqueeze(0))
     x, x_scale, dtype = as_input("x", x)
     matrix = as_weight("weight", weight, x, dtype, ndim=2)
     if x.ndim == 0:
@@ -99,8 +114,11 @@ def linear(
     bias = as_bias("bias", bias, matrix, dtype)
     bias = None if bias is None else bias.unsqueeze(0)
     options = as_options(dtype, num_sms, backend, precision, fast_accum)
-    main_grad = MainGrad.of(weight)
-    return _on_last_dimension(x, x_scale, one_group(matrix), None, bias, options, main_grad)
+    matrix = one_group(matrix)
+    y = _on_last_dimension(x, x_scale, matrix, None, bias, options, MainGrad.of(weight))
+    if key is not None and x.ndim == 2:
+        repeats.remember(key, Gemm(x, matrix.data, None, y, bias, num_sms), options)
+    return y
 
 
 def _on_last_dimension(

@@ -246,4 +246,4 @@ class Backend(Protocol):
 
 
 class BuildError(RuntimeError):
-    """Raised by `plan` when a kernel that should serve cannot be built; the next back end serves."""
+    """Raised by `plan` when a kernel that should serve cannot be built; the next back end will."""

@@ -17,7 +17,7 @@ from moe_gemm.kernels.contract import Backend, BuildError, Gemm, Launch, Problem
 BACKENDS = ("cutlass", "ck", "triton", "reference")
 
 _MAX_PLANS = 8192  # each new row count makes a plan, though it compiles nothing
-_CONSTANTS = frozenset({type(None), int, bool, Activation})
+_CONSTANTS = frozenset({int, bool, Activation})
 
 
 class Plan(NamedTuple):
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     declined: dict[str, str]
 
 
-_plans: dict[tuple[Any, ...], compose.Solve] = {}
+cache: dict[Any, Any] = {}  # launches by signature, and what callers have built on them
 _warned: set[str] = set()
 
 
@@ -38,29 +38,44 @@ def run(problem: Problem, backend: str | None = None) -> None:
     if first.is_cuda and first.get_device() != torch._C._cuda_getDevice():
         with torch.cuda.device(first.device):
             return run(problem, backend)
-    backend = backend or os.environ.get("MOE_GEMM_BACKEND")
-    key = (type(problem), backend, first.device, *_signature(problem))
-    launch = _plans.get(key)
+    prepare(problem, backend)(problem)
+
+
+def prepare(problem: Problem, backend: str | None) -> compose.Solve:
+    """The cached launch for problems like this one, whose device must be current."""
+    backend, device = backend or default_backend(), problem[0].device
+    key = (type(problem), backend, device, *_signature(problem))
+    launch = cache.get(key)
     if launch is None:
-        if len(_plans) >= _MAX_PLANS:
-            _plans.clear()
         launch = plan(problem, backend).launch.run
-        # A back end may decline during a capture what it would serve at any other time.
-        if not (first.is_cuda and torch.cuda.is_current_stream_capturing()):
-            _plans[key] = launch
-    launch(problem)
+        remember(key, launch, device)
+    return launch
+
+
+def remember(key: Any, value: Any, device: torch.device) -> None:
+    """Adds to the cache, except during a capture, when a back end may decline what it can serve."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return
+    if len(cache) >= _MAX_PLANS:
+        cache.clear()
+    cache[key] = value
 
 
 def forget_plans() -> None:
     """Makes the next calls plan again, and warn again."""
-    _plans.clear()
+    cache.clear()
     _warned.clear()
+
+
+def default_backend() -> str | None:
+    """The back end that the environment names."""
+    return os.environ.get("MOE_GEMM_BACKEND") or None
 
 
 def _signature(fields: tuple[Any, ...]) -> list[Any]:
     return [
         field
-        if type(field) in _CONSTANTS
+        if field is None or type(field) in _CONSTANTS
         else (field.dtype, field.shape, field.stride(), field.data_ptr() & 15)
         if isinstance(field, Tensor)
         else (len(field.tensors), field.unit)
@@ -72,7 +87,7 @@ def _signature(fields: tuple[Any, ...]) -> list[Any]:
 
 def plan(problem: Problem, backend: str | None = None) -> Plan:
     """Asks each candidate in turn. Raises RuntimeError if the named back end cannot serve."""
-    backend = backend or os.environ.get("MOE_GEMM_BACKEND") or None
+    backend = backend or default_backend()
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend (or MOE_GEMM_BACKEND) must be in {BACKENDS}, got {backend!r}")
     solve = partial(run, backend=backend)

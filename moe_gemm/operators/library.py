@@ -91,19 +91,25 @@ _CONTAINERS = frozenset({Weight, Order, list})
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 
-def is_eager(*args: Any) -> bool:
-    """Whether nothing traces or intercepts a call on these arguments, the first a tensor."""
-    if (
+def is_intercepted() -> bool:
+    """Whether a compiler, a dispatch mode or a functorch transform has to see operators."""
+    return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-    ):
+    )
+
+
+def is_eager(*args: Any) -> bool:
+    """Whether a call on these arguments, which start with tensors, may skip the dispatcher."""
+    if is_intercepted():
         return False
     for arg in args:
         kind = type(arg)
         if kind not in _PLAIN and not (kind in _CONTAINERS and _PLAIN.issuperset(map(type, arg))):
             return False
-    return not args[0].is_meta
+    first = args[0]
+    return not (first[0] if type(first) is list else first).is_meta
 
 
 def operator(
