@@ -1,6 +1,6 @@
 """Grouped GEMMs for training mixture-of-experts models."""
 
-from moe_gemm import ops
+from moe_gemm import integrations, ops
 from moe_gemm.distributed import parallelize_experts
 from moe_gemm.functional import (
     Explanation,
@@ -38,6 +38,7 @@ __all__ = [
     "grouped_linear_list",
     "grouped_linear_padded",
     "grouped_mlp",
+    "integrations",
     "linear",
     "load_lora",
     "merge_lora",
