@@ -11,6 +11,8 @@ from byte_data import batch
 from byte_model import ByteModel, ModelConfig
 from torch import Tensor, nn
 
+from moe_gemm.distributed import clip_grad_norm_
+
 BALANCE_WEIGHT = 0.01
 HELD_OUT_BATCHES = 16
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
@@ -69,7 +71,7 @@ def train_step(
     with autocast(text.device, dtype):
         loss, balance_loss, counts = model(text)
     (loss + BALANCE_WEIGHT * balance_loss).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    clip_grad_norm_(model.parameters(), 1.0)
     for group in optimizer.param_groups:
         group["lr"] = lr
     optimizer.step()

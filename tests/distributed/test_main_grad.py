@@ -1,0 +1,59 @@
+"""Weight gradients that go straight into an fp32 main_grad, on every back end."""
+
+import torch
+from torch import nn
+
+from moe_gemm import grouped_linear, moe_experts
+from tests.support import checks, inputs, oracles
+
+
+def with_main_grad(tensor):
+    """A parameter with what Megatron-Core's DDP gives it: a buffer, a flag and a hook."""
+    parameter = nn.Parameter(tensor)
+    parameter.main_grad = torch.zeros_like(tensor, dtype=torch.float32)
+    parameter.grad_added_to_main_grad = False
+
+    def hook(parameter):
+        if not parameter.grad_added_to_main_grad or getattr(parameter, "zero_out_wgrad", False):
+            parameter.main_grad.add_(parameter.grad)
+        parameter.grad = None
+
+    parameter.register_post_accumulate_grad_hook(hook)
+    return parameter
+
+
+def test_micro_batches_add_up_in_fp32(backend, half, dirty):
+    weight = with_main_grad(inputs.integers(3, 64, 64, dtype=half))
+    weight.zero_out_wgrad = True
+    expected = weight.main_grad.fill_(2**20).double()  # 16 bits would lose what is added to this
+    for sizes in ([70, 0, 9], [0, 0, 0], [3, 0, 130]):
+        tensors, dy = inputs.linear_inputs(sizes, 64, 64, half, bias=False)
+        weight.grad_added_to_main_grad = False
+        grouped_linear(tensors["x"], weight, sizes, backend=backend).backward(dy)
+        expected += oracles.wgrad(dy.double(), tensors["x"].double(), sizes)
+        assert weight.grad_added_to_main_grad and weight.grad is None
+    checks.assert_equal(weight.main_grad, expected)
+
+
+def test_the_expert_layer_adds_each_gradient_once(backend, half):
+    ids = inputs.top_k_index(40, 4, 2)
+    tensors, dy = inputs.expert_inputs(ids, 4, 64, 64, half, bias=True)
+    exact = checks.evaluate(
+        lambda **t: oracles.moe_experts(top_k_index=ids, **t), tensors, dy, dtype=torch.float64
+    )
+    names = ("gate_up_proj", "down_proj", "gate_up_bias", "down_bias")
+    parameters = {name: with_main_grad(tensors[name]) for name in names}
+    for _ in range(2):
+        moe_experts(top_k_index=ids, backend=backend, **tensors | parameters).backward(dy)
+    for name, parameter in parameters.items():
+        assert parameter.grad_added_to_main_grad == name.endswith("proj")
+        bound = 2 * torch.finfo(half).eps
+        checks.assert_rows_within(parameter.main_grad, 2 * exact[f"{name}.grad"], bound, name)
+
+
+def test_a_view_of_the_weight_is_left_to_the_hook():
+    sizes = [5, 0, 9]
+    tensors, dy = inputs.linear_inputs(sizes, 64, 64, torch.bfloat16, bias=False)
+    weight = with_main_grad(tensors["weight"])
+    grouped_linear(tensors["x"], weight.mT, sizes).backward(dy)
+    checks.assert_equal(weight.main_grad, oracles.wgrad(tensors["x"].double(), dy.double(), sizes))
