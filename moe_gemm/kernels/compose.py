@@ -43,6 +43,26 @@ class Step(NamedTuple):
 Rewrite = Callable[[Problem], Step | None]
 
 
+def pack_first(p: Problem) -> Step | None:
+    """Copies operands whose rows are not contiguous, which costs less than a slower kernel."""
+    if isinstance(p, Gemm) and p.xs is None:
+        operands = {"x": p.x}
+    elif isinstance(p, Wgrad) and p.x_scale is None:
+        operands = {"dy": p.dy, "x": p.x}
+    else:
+        return None
+    sources = {field: t for field, t in operands.items() if t.stride(1) != 1 or t.stride(0) == 0}
+    packed: dict[str, Any] = {field: t.new_empty(t.shape) for field, t in sources.items()}
+    inner = p._replace(**packed)
+
+    def run(launch: Solve, solve: Solve) -> None:
+        for field, source in sources.items():
+            packed[field].copy_(source)
+        launch(inner)
+
+    return Step("packed copy", inner, run) if sources else None
+
+
 def gather_first(p: Problem) -> Step | None:
     """Copies the gathered rows into a packed operand."""
     inner: Gemm | Wgrad
@@ -127,7 +147,7 @@ def members(p: Gemm, xs: Sequence[Tensor], weights: Sequence[Tensor]) -> Iterato
             )
 
 
-FALLBACKS: tuple[Rewrite, ...] = (gather_first, epilogue_after, dense_loop)
+FALLBACKS: tuple[Rewrite, ...] = (pack_first, gather_first, epilogue_after, dense_loop)
 
 
 def reduction_parts(p: Problem, multiprocessors: int) -> int:

@@ -4,7 +4,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -134,15 +134,18 @@ def _candidates(problem: Problem, backend: str | None) -> tuple[str, ...]:
         return ("triton", "reference") if backend == "triton" else ("reference",)
     if is_product and torch.version.hip:
         return ("ck", "triton", "reference")
-    if is_product and torch.cuda.get_device_capability(device) == (9, 0):
+    if is_product and _properties(device).major == 9:
         return ("cutlass", "triton", "reference")
     return ("triton", "reference")
 
 
+@lru_cache
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
+
+
 def _multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1
-    return torch.cuda.get_device_properties(device).multi_processor_count
+    return _properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def _plan_on(name: str, problem: Problem, solve: compose.Solve) -> Launch | str:
