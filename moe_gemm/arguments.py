@@ -196,6 +196,15 @@ def check_ids(name: str, ids: Any) -> None:
     check_limit(name, ids.numel(), "slots")
 
 
+def check_room(name: str, rows: int, sizes: Tensor) -> None:
+    """Checks, where the sizes live, that the slots not dropped fit in this many rows."""
+    message = f"{name} must cover every slot that is not dropped"
+    if not sizes.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(sizes.sum() <= rows, message)
+    elif (kept := int(sizes.sum())) > rows:
+        raise ValueError(f"{message}, {kept} in all, got {rows}")
+
+
 def as_router_weights(name: str, weights: Any, ids: Tensor, dtype: torch.dtype) -> Tensor:
     """Router weights keep their own dtype, except that they are float64 just when the rows are."""
     weights = as_float(name, weights, autocast=False)

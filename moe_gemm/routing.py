@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from moe_gemm import arguments
@@ -34,12 +33,7 @@ class Routing(NamedTuple):
         if y.shape[0] > slots:
             raise ValueError(f"y must have at most {slots} rows, one a slot, got {y.shape[0]}")
         if y.shape[0] < slots:
-            message = "y must have a row for each slot that is not dropped"
-            if y.is_cpu and not torch.compiler.is_compiling():
-                if (kept := int(self.group_sizes.sum())) > y.shape[0]:
-                    raise ValueError(f"{message}, {kept} in all, got {y.shape[0]}")
-            else:
-                torch._assert_async(self.group_sizes.sum() <= y.shape[0], message)
+            arguments.check_room("y's rows", y.shape[0], self.group_sizes)
         if top_k_weights is not None:
             top_k_weights = arguments.as_router_weights(
                 "top_k_weights", top_k_weights, self.row, y.dtype

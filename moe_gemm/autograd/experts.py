@@ -1,6 +1,6 @@
 """The expert layer, fused and composed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from moe_gemm.autograd import routing
 from moe_gemm.autograd.common import MainGrad, creates_graph, needs_graph, packed_rows
 from moe_gemm.autograd.products import gemm
-from moe_gemm.kernels.activation import Activation
+from moe_gemm.kernels.activation import Activation, Gate
 from moe_gemm.operators import experts as fused
 from moe_gemm.operators.library import Options, Order, Weight, already_checked, is_eager
 
@@ -23,7 +23,7 @@ def experts(
     order: Order,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
-    activation: Callable[[Tensor], Tensor],
+    activation: Gate,
     options: Options,
     main_grads: MainGrads,
 ) -> Tensor:
@@ -47,7 +47,7 @@ def _composed(
     order: Order,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
-    activation: Callable[[Tensor], Tensor],
+    activation: Gate,
     options: Options,
     main_grads: MainGrads = (None, None),
 ) -> Tensor:
@@ -81,7 +81,8 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, constants: Any, *tensors: Any) -> Tensor:
         x, gate_up, down, order = _unpack(constants, tensors)
         activation, options = constants[2:4]
-        out, h = fused.experts(x, gate_up, down, order, True, *tensors[4:6], activation, options)
+        biases = tensors[4], tensors[5]
+        out, h = fused.experts(x, gate_up, down, order, True, *biases, activation, options)
         ctx.save_for_backward(h, *tensors)
         ctx.constants = constants
         return out

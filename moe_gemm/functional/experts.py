@@ -1,7 +1,5 @@
 """The expert layer, for routed tokens and for rows that are already sorted."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from moe_gemm.arguments import (
@@ -16,16 +14,15 @@ from moe_gemm.arguments import (
     as_weight,
     check_device,
     check_ids,
+    check_room,
     check_rows,
     on_device,
 )
 from moe_gemm.autograd.common import MainGrad, needs_graph
 from moe_gemm.autograd.experts import experts
-from moe_gemm.kernels.activation import Activation, resolve_activation
+from moe_gemm.kernels.activation import Activation, Gate, resolve_activation
 from moe_gemm.operators.library import Order, Weight
 from moe_gemm.operators.routing import route
-
-Gate = Callable[[Tensor], Tensor]
 
 
 def moe_experts(
@@ -54,6 +51,7 @@ def moe_experts(
     x, gate_up, down = _as_operands(x, gate_up_proj, down_proj, activation)
     gate_up_bias = as_bias("gate_up_bias", gate_up_bias, gate_up, x.dtype)
     down_bias = as_bias("down_bias", down_bias, down, x.dtype)
+    options = as_options(x.dtype, num_sms, backend, precision, fast_accum)
     check_ids("top_k_index", top_k_index)
     check_device("top_k_index", top_k_index, x.device)
     if top_k_index.shape[0] != x.shape[0]:
@@ -69,9 +67,8 @@ def moe_experts(
     to_sort = weights.detach() if training else None
     sizes, token, row, row_weights = route(top_k_index, to_sort, down.data.shape[0], backend)
     if max_slots is not None:  # dropped slots sort last
+        check_room("max_slots", max_slots, sizes)
         token, row_weights = token[:max_slots], row_weights[:max_slots]
-    # Routing makes good sizes, but only a kernel can tell whether they fit in max_slots.
-    options = as_options(x.dtype, num_sms, backend, precision, fast_accum, max_slots is not None)
     ids = None if down_bias is None else top_k_index
     order = Order(sizes, token, row, weights, row_weights, ids)
     main_grads = MainGrad.of(gate_up_proj), MainGrad.of(down_proj)

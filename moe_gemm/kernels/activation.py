@@ -90,7 +90,10 @@ ACTIVATIONS = {
 }
 
 
-def resolve_activation(activation: str | Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+Gate = Activation | Callable[[Tensor], Tensor]
+
+
+def resolve_activation(activation: str | Gate) -> Gate:
     """The Activation that a name stands for; an Activation or another callable as it is."""
     if isinstance(activation, str):
         if activation not in ACTIVATIONS:

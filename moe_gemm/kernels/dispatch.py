@@ -94,8 +94,8 @@ def plan(problem: Problem, backend: str | None = None) -> Plan:
     if compose.is_empty(problem):
         launch = Launch(partial(compose.solve_empty, solve=solve), "an empty dimension")
         return Plan(backend or "reference", launch, {})
-    device, declined = problem[0].device, {}
-    candidates = _candidates(problem, backend)
+    device, candidates = problem[0].device, _candidates(problem, backend)
+    declined: dict[str, str] = {}
     for name in candidates:
         try:
             answer = unavailable(name, device) or _plan_on(name, problem, solve)

@@ -6,9 +6,6 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-# A CUDA graph reads its pinned sources again at each replay, so they must never be reused.
-_captured: list[Tensor] = []
-
 
 def check_sizes(sizes: Sequence[int], rows: int, slab: int = 0, name: str = "group_sizes") -> None:
     """Raises ValueError unless the groups fit in `rows` rows, or each in its slab."""
@@ -70,8 +67,6 @@ def upload(values: Sequence[int], device: torch.device) -> Tensor:
     host = torch.tensor(values, dtype=torch.int32, device="cpu")
     if device.type != "cuda":
         return host.to(device)
+    # torch never reuses a pinned block that a captured graph will read again.
     with torch.cuda.device(device):
-        pinned = host.pin_memory()
-        if torch.cuda.is_current_stream_capturing():
-            _captured.append(pinned)
-        return pinned.to(device, non_blocking=True)
+        return host.pin_memory().to(device, non_blocking=True)

@@ -134,7 +134,7 @@ def operator(
 
         # Without the tag, Inductor may change an input's strides, and with them a gradient's.
         _LIBRARY.define(name + _schema(signature), tags=(torch.Tag.needs_exact_strides,))
-        _LIBRARY.impl(name, on_flat(implementation), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, torch.no_grad()(on_flat(implementation)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"moe_gemm::{name}", on_flat(fake), lib=_LIBRARY)
         packet = getattr(torch.ops.moe_gemm, name)
         if flops is not None:
