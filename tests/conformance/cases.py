@@ -78,7 +78,7 @@ def build(entry, dtype, sizes=SIZES, n=64, k=96, *, tail=3, bias=True, make=None
     if entry in LAYERS:
         return _layer(entry, dtype, sizes, n, k, tail, bias, **options)
     tail = tail if entry in ("stacked", "padded", "ops") else 0
-    bias = bias and entry in ("stacked", "padded", "linear")
+    bias = bias and entry != "ops"
     tensors, dy = inputs.linear_inputs(
         sizes, n, k, dtype, tail=tail, bias=bias, make=make or inputs.integers
     )
@@ -156,7 +156,8 @@ def _as_list(case, sizes, entry):
         if entry == "linear":
             ys = [moe_gemm.linear(xs[g], weights[g], biases[g], **options) for g in groups]
             return torch.cat(ys)
-        y = moe_gemm.grouped_linear_list(xs, weights, cat=entry == "cat", **options)
+        biases = None if biases[0] is None else biases
+        y = moe_gemm.grouped_linear_list(xs, weights, biases=biases, cat=entry == "cat", **options)
         return y if entry == "cat" else torch.cat(y)
 
     def oracle(_, **named):

@@ -151,6 +151,14 @@ def test_changed_weights_are_used(backend, half, entry):
     case.check()
 
 
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_cached_plan_reads_the_new_calls_sizes(entry):
+    kept = []  # so that the second call's tensors have other addresses
+    for sizes in ([40, 0, 17], [17, 40, 0]):
+        kept.append(cases.build(entry, torch.bfloat16, sizes))
+        kept[-1].check()
+
+
 @pytest.mark.parametrize("entry", FUNCTIONS)
 def test_second_backward_finds_everything_intact(backend, half, entry):
     case = cases.build(entry, half, [5, 9], backend=backend)

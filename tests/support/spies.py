@@ -18,7 +18,7 @@ def intercepted(around):
             launch=chosen.launch._replace(run=partial(around, chosen.launch.run))
         )
 
-    with mock.patch.multiple(dispatch, plan=plan, _plans={}):
+    with mock.patch.multiple(dispatch, plan=plan, cache={}):
         yield
 
 
