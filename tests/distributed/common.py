@@ -3,6 +3,7 @@
 All ranks are seeded alike, so each can draw the whole batch and work out the right answer itself.
 """
 
+import dataclasses
 import functools
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -73,15 +74,19 @@ class Model(nn.Module):
         return x
 
 
-def shard(model, ep, experts_placement=None, **options):
+def shard(model, ep, experts_placement=None, dtype=None):
     """FSDP2 over all ranks; with `ep`, the experts are split that many ways first."""
+    policy = MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False)
     if ep:
         parallelize_experts(model, grid_mesh(ep)["ep"])
     for block in model.blocks:
         mesh = grid_mesh(ep)["dp"] if ep else world_mesh()
-        fully_shard(block.experts, mesh=mesh, shard_placement_fn=experts_placement, **options)
-        fully_shard(block, mesh=world_mesh(), **options)
-    return fully_shard(model, mesh=world_mesh(), **options)
+        fully_shard(
+            block.experts, mesh=mesh, shard_placement_fn=experts_placement, mp_policy=policy
+        )
+        fully_shard(block, mesh=world_mesh(), mp_policy=policy)
+    policy = dataclasses.replace(policy, cast_forward_inputs=True)
+    return fully_shard(model, mesh=world_mesh(), mp_policy=policy)
 
 
 def backward_both(model, single, counts, dtype=torch.float64):

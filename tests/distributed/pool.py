@@ -6,11 +6,13 @@ import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 SECONDS = 300  # for a test, on a machine that may be very busy
+SETTINGS = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "MOE_GEMM_BACKEND": "reference"}
 
 _pools = {}
 
@@ -43,7 +45,8 @@ class _Pool:
             ours, theirs = context.Pipe()
             arguments = (rank, size, self.folder.name, theirs)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
-            self.processes[-1].start()
+            with mock.patch.dict(os.environ, SETTINGS):  # the server starts with the first rank
+                self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
 
@@ -68,8 +71,6 @@ class _Pool:
 
 
 def _serve(rank, size, folder, pipe):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
-    os.environ.pop("MOE_GEMM_BACKEND", None)
     torch.set_num_threads(1)
     store = dist.FileStore(os.path.join(folder, "store"), size)
     limit = timedelta(seconds=SECONDS)

@@ -69,10 +69,10 @@ def test_fsdp_on_the_experts_second_dimension(ranks):
 
 @pytest.mark.parametrize(("ranks", "ep"), [(2, None), (4, 2)])
 def test_fsdp_mixed_precision(ranks, ep):
-    master = Model(dtype=torch.float32)
+    master = Model(checkpointed=True, dtype=torch.float32)
     for block in master.blocks:  # with every expert chosen, no rounding can change the choice
         block.router.top_k = EXPERTS
-    model = shard(copy.deepcopy(master), ep, mp_policy=BF16)
+    model = shard(copy.deepcopy(master), ep, dtype=torch.bfloat16)
     y, expected = backward_both(model, master, token_counts(), torch.float32)
     assert y.dtype == torch.bfloat16
     assert_rows_within(y, expected, 0.02)
@@ -123,7 +123,9 @@ def test_grouped_linear_with_an_idle_group_and_an_idle_rank(ranks, wrapper):
     for step in range(3):  # DDP notices an unused parameter in the step after
         x, sizes = torch.randint(-3, 4, (7, HIDDEN)).float(), [3, 0, 4]
         busy = dist.get_rank() == step % ranks
-        arguments = (x, sizes) if busy else (x[:0], [0, 0, 0])
+        # FSDP2 of torch 2.11 does not cast the inputs of a recomputation.
+        rows = x.bfloat16() if "bf16" in wrapper else x
+        arguments = (rows, sizes) if busy else (rows[:0], [0, 0, 0])
         (checkpoint(model, *arguments, use_reentrant=False).sum() * ranks).backward()
         single(x, sizes).sum().backward()
         assert_same(gradients(layer), gradients(single))
