@@ -63,7 +63,7 @@ def test_check_catches_a_wrong_gradient(monkeypatch, capsys):
         return planned._replace(launch=planned.launch._replace(run=launch))
 
     monkeypatch.setattr(dispatch, "plan", plan)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(dispatch, "cache", {})
     assert cli.main(["check"]) == 1
     assert "7 passed, 1 failed" in capsys.readouterr().out
 
@@ -77,7 +77,7 @@ def test_every_table_runs(table, tmp_path):
     assert [result["failure"] for result in results if "failure" in result] == []
     assert status == 0 and results and all(result["us"] > 0 for result in results)
     assert f"## {table}, microseconds" in (tmp_path / "results.md").read_text()
-    assert list(targets.judge(rows)) or table == "fp8.layer"
+    assert not any(math.isnan(verdict.value) for verdict in targets.judge(rows))
 
 
 @on_cpu

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ def _grouped(normal: Normal, n: int = 384, k: int = 256, **options: Any) -> Exam
     return function, [normal(ROWS, k), normal(len(SIZES), n, k) / 16, normal(len(SIZES), n)]
 
 
-def _frozen(normal: Normal, format: str) -> Example:
+def _frozen(normal: Normal, format: Literal["fp8", "int4"]) -> Example:
     weight = moe_gemm.quantize(normal(len(SIZES), 384, 256) / 16, format)
 
     def function(x: Tensor, backend: str) -> Tensor:

@@ -129,7 +129,8 @@ def _measure(args: argparse.Namespace, selection: Selection, table: str, run: An
 
 def _publish(run: dict[str, Any], folder: Path) -> None:
     (folder / "results.md").write_text(report.tables(run))
-    print(f"\n{report.summary(run)}\n", flush=True)
+    if summary := report.summary(run):
+        print(f"\n{summary}\n", flush=True)
     if find_spec("matplotlib"):
         from moe_gemm.cli.bench.chart import draw
 

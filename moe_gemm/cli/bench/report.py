@@ -76,6 +76,12 @@ def _figures(title: str, rows: list[Row], key: str) -> Iterator[str]:
         yield _grid(title, [[*rows[0]["labels"], *names], *lines])
 
 
+def _with_rates(row: Row) -> Row:
+    timed = {name: result for name, result in row["results"].items() if "us" in result}
+    rates = {name: {**r, "tflops": row["flops"] / r["us"] / 1e6} for name, r in timed.items()}
+    return {**row, "results": row["results"] | rates}
+
+
 def _shares(table: str, rows: list[Row]) -> str:
     """Each workload's geometric mean."""
     names, groups = contenders(rows), defaultdict(list)
@@ -111,7 +117,9 @@ def tables(run: dict[str, Any]) -> str:
     parts = [f"# {run['machine']}"]
     for table, rows in by_table(run["rows"]).items():
         parts += _figures(f"{table}, microseconds", rows, "us")
-        if not table.startswith("sweep.shapes"):
+        if table in ("gemm.products", "fp8.grouped", "int4.grouped"):
+            parts += _figures(f"{table}, TFLOP/s", [_with_rates(row) for row in rows], "tflops")
+        if table != "sweep.shapes":
             parts += _figures(f"{table}, MiB saved for backward", rows, "saved_mib")
             parts += _figures(f"{table}, peak MiB", rows, "peak_mib")
         if table in ("gemm.products", "layer.step") and "dense" in contenders(rows):

@@ -175,7 +175,7 @@ INT4: dict[str, Setup] = {
 
 
 def fp8_forms(s: Selection) -> Iterator[Case]:
-    forms: dict[str, Setup] = {
+    forms: dict[str, Callable[..., Call]] = {
         "ours": low_precision.form,
         "fbgemm": partial(low_precision.form, fbgemm=True),
     }
