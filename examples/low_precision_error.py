@@ -39,8 +39,7 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         errors[label] = ((result - exact[name]).norm() / exact[name].norm()).item()
         print(f"{label:32}{errors[label]:7.2%}")
 
-    for name in products:
-        measure(f"bf16 {name}", name)
+    measure("bf16 fprop", "fprop")
     for name in products:
         measure(f"FP8 {name}", name, precision="fp8")
     if device == "cuda":  # the reference has one accumulator

@@ -243,10 +243,11 @@ def round_to_int4(
         weight = torch.cat((weight, weight[..., -1:].expand(*weight.shape[:-1], short)), dim=-1)
     groups = weight.unflatten(-1, ((k + short) // group_size, group_size))
     low, high = groups.amin(-1, keepdim=True).float(), groups.amax(-1, keepdim=True).float()
-    # q is chosen against the scale and zero as stored, so their rounding adds no error of its own.
     scale = ((high - low).clamp(min=1e-6) / 15).to(scale_dtype)
     zero = (low + 8 * scale.float()).to(scale_dtype)
-    q = (groups - zero.float()).div_(scale).round_().clamp_(-8, 7).to(torch.int8)
+    if scale_dtype != torch.float32:  # q is chosen against the rounded scale and zero
+        low = zero.float() - 8 * scale.float()
+    q = (groups - low).div_(scale).round_().clamp_(0, 15).to(torch.int8).sub_(8)
     return q.flatten(-2)[..., :k], scale.squeeze(-1).mT, zero.squeeze(-1).mT
 
 

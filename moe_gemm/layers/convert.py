@@ -15,12 +15,14 @@ from moe_gemm.quantized import FLOAT_DTYPES, Device, Format, quantize
 _WEIGHT_NAMES = ("weight", "gate_up_proj", "up_proj", "down_proj")
 # What transformers' use_experts_implementation sets on a module.
 _TRANSFORMERS_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+# The names under which torch.compile and torch's checkpoint_wrapper keep a module.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Experts(NamedTuple):
     """A module that holds stacked weights."""
 
-    path: str  # in the model; empty for the model itself
+    path: str  # in the unwrapped model; empty for the model itself
     module: nn.Module
     names: list[str]  # of its weights, in the order in which it registered them
 
@@ -38,18 +40,23 @@ class Experts(NamedTuple):
             bind_forward(self.module)
 
 
-def find_experts(model: nn.Module) -> list[Experts]:
+def find_experts(model: nn.Module, allow_sharded: bool = False) -> list[Experts]:
     """Lists the model's expert modules. Raises if it has none, or any that cannot be converted."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
     found = []
     for path, module in model.named_modules():
         if isinstance(module, GroupedLinear | MoEExperts) or all(
             hasattr(module, flag) for flag in _TRANSFORMERS_FLAGS
         ):
             names = [n for n in (*module._parameters, *module._modules) if n in _WEIGHT_NAMES]
+            path = ".".join(part for part in path.split(".") if part not in _WRAPPED)
             found.append(Experts(path, module, names))
             _check_weights(found[-1])
+            if not allow_sharded and any(hasattr(p, "placements") for p in module.parameters()):
+                raise ValueError(f"{path or 'model'} must not be sharded yet, but holds DTensors")
     if not found:
         raise ValueError(
             "model must hold a GroupedLinear, an MoEExperts or transformers experts that support "
@@ -91,7 +98,7 @@ def quantize_experts(
 
 
 def _check_weights(experts: Experts) -> None:
-    """Refuses wrapped, sharded and already compressed weights, which others' code interprets."""
+    """Refuses parametrized and already compressed weights, which others' code interprets."""
     expected = 1 if isinstance(experts.module, GroupedLinear) else 2
     if len(experts.names) != expected:
         raise ValueError(
@@ -102,9 +109,10 @@ def _check_weights(experts: Experts) -> None:
         weight = getattr(experts.module, name)
         if isinstance(weight, PackedWeight):
             continue
-        if type(weight) is not nn.Parameter or weight.dtype not in FLOAT_DTYPES:
+        plain = type(weight) is nn.Parameter or hasattr(weight, "placements")
+        if not plain or weight.dtype not in FLOAT_DTYPES:
             raise TypeError(
-                f"{experts.key(name)} must be a plain, unsharded parameter of 16 bits or more, "
+                f"{experts.key(name)} must be a plain parameter of 16 bits or more, "
                 f"got a {type(weight).__name__} of {getattr(weight, 'dtype', None)}"
             )
 

@@ -46,7 +46,7 @@ def add_lora(
 @torch.no_grad()
 def merge_lora(model: nn.Module) -> nn.Module:
     """Adds the adapters into the full-precision weights, removes them and returns the model."""
-    adapted = _adapted(model)
+    adapted = _adapted(find_experts(model))
     merges = []
     for experts, name, adapter in adapted:
         weight = experts.weight(name)
@@ -71,8 +71,12 @@ def merge_lora(model: nn.Module) -> nn.Module:
 
 
 def save_lora(model: nn.Module, directory: str | os.PathLike[str]) -> None:
-    """Writes the adapters as `peft.PeftModel.from_pretrained` and `load_lora` read them."""
-    adapted = _adapted(model)
+    """Writes the adapters as `peft.PeftModel.from_pretrained` and `load_lora` read them.
+
+    Sharded adapters are gathered, so every rank must then call this.
+    """
+    found = find_experts(model, allow_sharded=True)
+    adapted = _adapted(found)
     settings = {(adapter.rank, adapter.alpha) for _, _, adapter in adapted}
     if len(settings) > 1:
         raise ValueError(f"adapters must share one rank and alpha, got {sorted(settings)}")
@@ -86,11 +90,11 @@ def save_lora(model: nn.Module, directory: str | os.PathLike[str]) -> None:
         "target_parameters": targets,
         "base_model_name_or_path": getattr(model, "name_or_path", None) or None,
     }
-    prefixes = {(e.path, name): prefix for e, name, prefix in _targeted(model, targets)}
+    prefixes = {(e.path, name): prefix for e, name, prefix in _targeted(found, targets)}
     tensors = {}
     for experts, name, adapter in adapted:
         prefix = prefixes[experts.path, name]
-        a, b = adapter.a.detach().cpu(), adapter.b.detach().cpu()
+        a, b = _whole(adapter.a), _whole(adapter.b)
         tensors[f"{prefix}.lora_A.weight"] = rearrange(a, "g r k -> (g r) k").contiguous()
         tensors[f"{prefix}.lora_B.weight"] = rearrange(b, "g n r -> n (r g)").contiguous()
 
@@ -112,8 +116,9 @@ def load_lora(model: nn.Module, directory: str | os.PathLike[str]) -> nn.Module:
     """
     rank, alpha, targets = _read_config(Path(directory, CONFIG_FILE))
     tensors = load_file(Path(directory, WEIGHTS_FILE))
+    found = find_experts(model)
     loaded = []
-    for experts, name, prefix in _targeted(model, targets):
+    for experts, name, prefix in _targeted(found, targets):
         groups, n, k = experts.weight(name).shape
         a = _take(tensors, f"{prefix}.lora_A.weight", (groups * rank, k))
         b = _take(tensors, f"{prefix}.lora_B.weight", (n, rank * groups))
@@ -127,7 +132,7 @@ def load_lora(model: nn.Module, directory: str | os.PathLike[str]) -> nn.Module:
             f"got {sorted(tensors)[:3]}"
         )
 
-    present = {experts.key(name): adapter for experts, name, adapter in _adapters(model)}
+    present = {experts.key(name): adapter for experts, name, adapter in _adapters(found)}
     if not present:
         _install(model, loaded)
         return model
@@ -166,32 +171,37 @@ def _install(model: nn.Module, adapters: list[tuple[Experts, str, Adapter]]) -> 
         experts.module.get_submodule("lora").add_module(name, adapter)
 
 
-def _adapters(model: nn.Module) -> Iterator[tuple[Experts, str, Adapter]]:
-    for experts in find_experts(model):
+def _adapters(found: list[Experts]) -> Iterator[tuple[Experts, str, Adapter]]:
+    for experts in found:
         for name in experts.names:
             if adapter := adapter_of(experts.module, name):
                 yield experts, name, adapter
 
 
-def _adapted(model: nn.Module) -> list[tuple[Experts, str, Adapter]]:
-    adapted = list(_adapters(model))
+def _adapted(found: list[Experts]) -> list[tuple[Experts, str, Adapter]]:
+    adapted = list(_adapters(found))
     if not adapted:
         raise ValueError("model must have adapters from add_lora or load_lora, but has none")
     return adapted
 
 
-def _targeted(model: nn.Module, targets: list[str]) -> Iterator[tuple[Experts, str, str]]:
+def _targeted(found: list[Experts], targets: list[str]) -> Iterator[tuple[Experts, str, str]]:
     """The weights that PEFT's `target_parameters` select, and the start of their keys in its file.
 
     PEFT wraps a module once for each such weight, in the order of its parameters, so the last one
     has the module's own path and each earlier one lies a `base_layer` deeper.
     """
     suffixes = tuple(f".{target}" for target in targets)
-    for experts in find_experts(model):
+    for experts in found:
         names = [name for name in experts.names if f".{experts.key(name)}".endswith(suffixes)]
         path = f"base_model.model.{experts.path}".rstrip(".")
         for index, name in enumerate(names, start=1):
             yield experts, name, path + ".base_layer" * (len(names) - index)
+
+
+def _whole(parameter: Any) -> Tensor:
+    tensor = parameter.detach()
+    return (tensor.full_tensor() if hasattr(tensor, "placements") else tensor).cpu()
 
 
 def _read_config(path: Path) -> tuple[int, float, list[str]]:

@@ -72,7 +72,7 @@ def apply_linear(
     group_sizes: Sizes,
     bias: Tensor | None,
     *,
-    precision: str | None = None,
+    precision: Any = None,
     **options: Any,
 ) -> Tensor:
     """`grouped_linear`, plus the adapter's product, which is never in FP8."""

@@ -138,8 +138,8 @@ def test_int4_quantizer_follows_fbgemms_formulas():
         low, high = group.aminmax(dim=1)
         torch.testing.assert_close(scale[index], (high - low) / 15)
         torch.testing.assert_close(zero[index], low + 8 * scale[index])
-        steps = (group - low[:, None]) / scale[index, :, None] - 8
-        assert (q.split(64, 1)[index] - steps).abs().max() < 0.5001  # a tie may go either way
+        steps = (group - low[:, None]) / scale[index, :, None]
+        assert_equal(q.split(64, 1)[index], steps.round() - 8)
 
 
 def test_fp8_quantizer_obeys_the_bound(device):

@@ -5,7 +5,11 @@ import json
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -159,6 +163,29 @@ def test_loading_keeps_the_parameters_of_existing_adapters(tmp_path):
     assert list(map(id, target.parameters())) == parameters
     with pytest.raises(ValueError, match="must match the saved ones"):
         load_lora(adapted(models.layer("experts"), rank=4), tmp_path)
+
+
+@pytest.fixture
+def one_rank(device):
+    if device.type != "cpu":
+        pytest.skip("nothing here depends on the device, and NCCL is slow to start")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, fully_shard, checkpoint_wrapper])
+def test_a_wrapped_model_trains_and_saves_under_its_own_names(wrap, one_rank, tmp_path):
+    base, x = int4(models.layer("experts", HALF)), models.tokens(HALF)
+    model = wrap(adapted(copy.deepcopy(base)))
+    save_lora(model, tmp_path)
+    if wrap is fully_shard:
+        with pytest.raises(ValueError, match="experts must not be sharded"):
+            load_lora(model, tmp_path)
+    y = model(x)
+    y.sum().backward()
+    assert all(p.grad is not None for p in trainable(model).values())
+    assert torch.equal(load_lora(base, tmp_path)(x), y)
 
 
 B = "base_model.model.experts.lora_B.weight"
