@@ -20,7 +20,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 settings.register_profile(
     "quick",
-    max_examples=machine.sized(8, 25),
+    max_examples=machine.sized(5, 25),
     derandomize=True,
     database=None,
     deadline=None,

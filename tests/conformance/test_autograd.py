@@ -38,20 +38,19 @@ def test_gradcheck_of_every_activation(activation):
 
 @pytest.mark.parametrize("entry", FUNCTIONS)
 def test_second_derivatives_on_the_kernels(backend, half, entry):
-    """A penalty on the input's gradient, and one on the weights'."""
-    case = cases.build(entry, half, [9, 0, 5], 16, 32, tail=0, bias=False, backend=backend)
-    case.dy = case.dy.nan_to_num()
+    """Differentiates every gradient of a quadratic loss."""
+    case = cases.build(entry, half, [9, 0, 5], 16, 32, tail=0, backend=backend)
     probes = [inputs.integers(*tensor.shape, dtype=half) for tensor in case.tensors.values()]
 
     def differentiated(function):
         def call(routing, **tensors):
             y = function(routing, **tensors)
-            gradients = torch.autograd.grad(y, list(tensors.values()), dy.to(y), create_graph=True)
+            gradients = torch.autograd.grad(y, list(tensors.values()), y / 8, create_graph=True)
             return torch.cat([gradient.flatten() for gradient in gradients])
 
         return call
 
-    dy, case.dy = case.dy, torch.cat([probe.flatten() for probe in probes])
+    case.dy = torch.cat([probe.flatten() for probe in probes])
     case.call, case.oracle = differentiated(case.call), differentiated(case.oracle)
     actual = case.run()
     for name, exact in case.expected().items():

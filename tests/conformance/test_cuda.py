@@ -113,11 +113,11 @@ def test_a_new_row_count_builds_and_times_nothing(backend, half, entry):
     assert not builds
 
 
-def peak_beyond_results(case):
-    case.run()
+def peak_beyond_results(case, frozen=()):
+    case.run(frozen)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    results = sum(tensor.nbytes for tensor in case.run().values())
+    results = sum(tensor.nbytes for tensor in case.run(frozen).values())
     assert torch.cuda.memory_allocated() <= before + 2**16, "something was kept"
     return torch.cuda.max_memory_allocated() - before - results
 
@@ -131,8 +131,9 @@ def test_workspace_is_small_beside_the_results(backend, half, entry):
 @pytest.mark.parametrize("format", ["full", "int4"])
 @pytest.mark.parametrize("entry", ["stacked", "cat", "moe_experts"])
 def test_weights_are_read_in_place(backend, half, entry, format):
-    case = formats.build(entry, format, half, [4] * 16, 1024, 1024, backend=backend)
-    assert peak_beyond_results(case) < 16 * 1024 * 1024 * half.itemsize / 2
+    case = formats.build(entry, format, half, [4] * 16, 1024, 2048, backend=backend)
+    half_a_copy = 16 * 1024 * 2048 * half.itemsize / 2
+    assert peak_beyond_results(case, frozen=case.weights) < half_a_copy
 
 
 PRELUDE = """

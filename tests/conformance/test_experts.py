@@ -15,6 +15,7 @@ from tests.support import checks, inputs, machine, oracles
 from tests.support.machine import sized
 
 GPT_OSS = Activation("silu", alpha=1.702, limit=7.0, up_offset=1.0)
+LARGE = [1500, 0, 193, 2049, 1, 767], 712, 840  # larger tiles, and several for each multiprocessor
 
 
 def check_experts(index, experts, hidden, inner, dtype, bias=False, **options):
@@ -57,11 +58,17 @@ def interleaved_gpt_oss(h):
 
 
 @pytest.mark.parametrize("layout", ["interleaved", "transposed", "interleaved and transposed"])
-@pytest.mark.parametrize("entry", ["grouped_mlp", "moe_experts"])
-def test_weight_layouts(backend, half, entry, layout):
-    case = cases.build(
-        entry, half, n=72, k=104, activation="swiglu_gpt_oss", std=7, backend=backend
-    )
+@pytest.mark.parametrize(
+    ("entry", "shape"),
+    [
+        ("grouped_mlp", (cases.SIZES, 72, 104)),
+        ("moe_experts", (cases.SIZES, 72, 104)),
+        pytest.param("moe_experts", LARGE, marks=pytest.mark.gpu),
+    ],
+    ids=["grouped_mlp", "moe_experts", "large"],
+)
+def test_weight_layouts(backend, half, entry, shape, layout):
+    case = cases.build(entry, half, *shape, activation="swiglu_gpt_oss", std=7, backend=backend)
     if "interleaved" in layout:
         case.call = partial(case.call, activation=GPT_OSS._replace(interleaved=True))
         case.oracle = partial(case.oracle, activation=interleaved_gpt_oss)
@@ -170,6 +177,15 @@ def test_num_sms(backend, half, num_sms):
 def test_layers_of_real_size(backend, tokens, experts, k, hidden, inner):
     index = inputs.top_k_index(tokens, experts, k)
     check_experts(index, experts, hidden, inner, torch.bfloat16, backend=backend)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("entry", "activation"), [("grouped_mlp", "swiglu"), ("moe_experts", "relu2")]
+)
+def test_large_layers_with_biases_and_unused_rows(backend, entry, activation):
+    options = {"tail": 500, "activation": activation, "backend": backend}
+    cases.build(entry, torch.bfloat16, *LARGE, **options).check()
 
 
 @pytest.mark.parametrize(

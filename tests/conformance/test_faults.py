@@ -125,9 +125,9 @@ def test_the_same_inputs_give_the_same_bits(backend, half, entry):
     if entry == "moe_experts":
         case.routing = inputs.top_k_index(len(case.dy), len(sizes), min(8, len(sizes)))
         case.tensors["top_k_weights"] = inputs.normal(*case.routing.shape, dtype=half)
-    first = case.run()
-    for _ in range(sized(1, 40)):
-        assert all(map(torch.equal, case.run().values(), first.values()))
+    runs = (torch.cat([t.flatten() for t in case.run().values()]) for _ in range(sized(2, 41)))
+    first = next(runs)
+    assert all(torch.equal(run, first) for run in runs)
 
 
 @pytest.mark.gpu

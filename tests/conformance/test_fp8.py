@@ -145,6 +145,19 @@ def test_layers(backend, half, format, entry):
     formats.check_within(case, FP8_LAYER)
 
 
+@pytest.mark.gpu
+@every_format
+@pytest.mark.parametrize("fast_accum", [False, True])
+def test_large_layers(backend, format, fast_accum):
+    shape, options = (
+        ([1500, 0, 193, 2049, 1], 720, 848),
+        {"fast_accum": fast_accum, "backend": backend},
+    )
+    formats.check_within(
+        formats.build("moe_experts", format, torch.bfloat16, *shape, **options), FP8_LAYER
+    )
+
+
 @every_format
 def test_interleaved_and_transposed_layer_without_biases(backend, half, format):
     case = cases.build("moe_experts", half, cases.SIZES, 128, 144, bias=False, backend=backend)
