@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import errno
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -110,12 +111,12 @@ def fp8_wgrad(wanted):
     return mock.patch.object(fp8, "wgrad_pays", lambda *shape: wanted)
 
 
-def check_seeds(seeds, backends):
+def check_seeds(seeds, backends, deadline):
     """Returns how many cases ran, and a report of each that failed."""
     torch.set_num_threads(1)
     ran, failures = 0, []
     with intercepted(launch_between_guard_bands):
-        for seed in seeds:
+        for seed in itertools.takewhile(lambda _: time.time() < deadline, seeds):
             arguments, options = draw(random.Random(seed), backends)
             torch.manual_seed(seed)
             ran += 1
@@ -138,11 +139,13 @@ def random_cases(args):
     """Random entry points, formats and shapes, on dirty memory, with guard bands around outputs."""
     seeds, count = range(args.seed, args.seed + args.cases), min(args.processes, args.cases)
     shares = [seeds[start::count] for start in range(count)]
+    check = partial(check_seeds, backends=args.backend, deadline=time.time() + args.seconds)
     with new_processes(count) as pool:
-        results = list(pool.map(partial(check_seeds, backends=args.backend), shares))
+        results = list(pool.map(check, shares))
     ran, failures = sum(ran for ran, _ in results), [f for _, found in results for f in found]
     assert not failures, f"{len(failures)} of {ran} cases failed:\n" + "\n".join(failures)
-    return f"{ran} cases"
+    assert ran, "no case started in time"
+    return f"{ran} of {args.cases} cases"
 
 
 def sanitizer(args):
@@ -275,6 +278,7 @@ def main(argv=None):
     parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--backend", action="append", help="for the random and sanitizer parts")
     parser.add_argument("--cases", type=int, default=sized(200, 10_000))
+    parser.add_argument("--seconds", type=float, default=math.inf, help="for the random cases")
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0, help="of the first random case")
     parser.add_argument("--processes", type=int, default=sized(1, 14))
