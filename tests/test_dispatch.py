@@ -164,4 +164,6 @@ def test_the_written_out_derivative_is_autograds(activation):
     h = (8 * torch.randn(5, 12, dtype=torch.float64)).requires_grad_()
     da = torch.randn_like(activation(h))
     (expected,) = torch.autograd.grad(activation(h), h, da)
-    torch.testing.assert_close(activation.backward(h.detach(), da), expected)
+    dh = torch.empty_like(expected)
+    torch.testing.assert_close(activation.backward(h.detach(), da, dh), activation(h))
+    torch.testing.assert_close(dh, expected)

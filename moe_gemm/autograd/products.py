@@ -38,8 +38,8 @@ def wgrad(
 
 def group_sum(dy: Tensor, sizes: Tensor | None, options: Options) -> Tensor:
     """The sum of each group's rows."""
-    if needs_graph(dy):
-        return wgrad(dy, dy.new_ones(dy.shape[0], 1), sizes, False, options)[..., 0]
+    if needs_graph(dy):  # eight columns make rows that every back end can load
+        return wgrad(dy, dy.new_ones(dy.shape[0], 8), sizes, False, options)[..., 0]
     return products.group_sum(dy, sizes, options)
 
 

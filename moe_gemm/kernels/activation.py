@@ -33,20 +33,21 @@ class Activation(NamedTuple):
         gate, up = self._clamp(*self._split(h))
         return self._function(gate) * up
 
-    def backward(self, h: Tensor, da: Tensor) -> Tensor:
-        """The gradient of h, written out because operators run below autograd."""
+    def backward(self, h: Tensor, da: Tensor, dh: Tensor) -> Tensor:
+        """Writes h's gradient to dh and returns the activation. Operators run below autograd."""
         if not self.gated:
-            return self._function_backward(h, da)
+            dh.copy_(self._function_backward(h, da))
+            return self._function(h)
         raw_gate, raw_up = self._split(h)
         gate, up = self._clamp(raw_gate, raw_up)
-        dh = torch.empty_like(h)
         dgate, dup = self._split(dh)
         dgate.copy_(self._function_backward(gate, da * up))
-        torch.mul(da, self._function(gate), out=dup)
+        activated = self._function(gate)
+        torch.mul(da, activated, out=dup)
         if self.limit != math.inf:
             dgate.masked_fill_(raw_gate > self.limit, 0)
             dup.masked_fill_(raw_up.abs() > self.limit, 0)
-        return dh
+        return activated.mul_(up)
 
     def _split(self, h: Tensor) -> tuple[Tensor, Tensor]:
         if self.interleaved:

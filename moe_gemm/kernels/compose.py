@@ -15,13 +15,13 @@ from moe_gemm.kernels.contract import (
     Combine,
     Gemm,
     GroupSum,
-    Pointwise,
     Problem,
     QuantizeColumns,
     QuantizeRows,
     Route,
     RouterGrad,
     Wgrad,
+    epilogue_alone,
 )
 from moe_gemm.kernels.sizes import assert_sizes, group_rows, tail_mask
 
@@ -44,14 +44,16 @@ Rewrite = Callable[[Problem], Step | None]
 
 
 def pack_first(p: Problem) -> Step | None:
-    """Copies operands whose rows are not contiguous, which costs less than a slower kernel."""
-    if isinstance(p, Gemm) and p.xs is None:
-        operands = {"x": p.x}
+    """Packs strided rows, biases and scales: the copy costs less than a slower kernel would."""
+    if isinstance(p, Gemm):
+        matrices = {"x": p.x} if p.xs is None else {}
+        vectors = {"bias": p.bias, "x_scale": p.x_scale, "weight_scale": p.weight_scale}
     elif isinstance(p, Wgrad) and p.x_scale is None:
-        operands = {"dy": p.dy, "x": p.x}
+        matrices, vectors = {"dy": p.dy, "x": p.x}, {}
     else:
         return None
-    sources = {field: t for field, t in operands.items() if t.stride(1) != 1 or t.stride(0) == 0}
+    sources = {field: t for field, t in matrices.items() if t.stride(1) != 1 or t.stride(0) == 0}
+    sources |= {field: t for field, t in vectors.items() if t is not None and not t.is_contiguous()}
     packed: dict[str, Any] = {field: t.new_empty(t.shape) for field, t in sources.items()}
     inner = p._replace(**packed)
 
@@ -91,20 +93,14 @@ def epilogue_after(p: Problem) -> Step | None:
     """Stores the plain product, then applies the epilogue to it."""
     if not isinstance(p, Gemm) or p.epilogue is None:
         return None
-    epilogue, (rows, width) = p.epilogue, p.out.shape
-    factor = 1 + epilogue.activation.gated
-    if isinstance(epilogue, Activate):
-        product = p.out.new_empty(rows, width * factor) if epilogue.h is None else epilogue.h
-        epilogue = epilogue._replace(h=None)
-    else:
-        product = p.out.new_empty(rows, width // factor)
-    inner = p._replace(out=product, epilogue=None, zero_tail=False)
+    rest = epilogue_alone(p.epilogue, p.out)
+    inner = p._replace(out=rest.product, epilogue=None, zero_tail=False)
 
     def run(launch: Solve, solve: Solve) -> None:
         launch(inner)
-        solve(Pointwise(product, p.out, epilogue))
+        solve(rest)
         if p.zero_tail and p.sizes is not None:
-            p.out.masked_fill_(tail_mask(p.sizes, rows, p.slab), 0)
+            p.out.masked_fill_(tail_mask(p.sizes, len(p.out), p.slab), 0)
 
     return Step("separate epilogue", inner, run)
 

@@ -201,6 +201,15 @@ class Pointwise(NamedTuple):
     epilogue: Activate | ActivateBackward  # Activate.h is None: the product is h
 
 
+def epilogue_alone(epilogue: Activate | ActivateBackward, out: Tensor) -> Pointwise:
+    """A Gemm's epilogue as a problem, with room for a product that has yet to be written."""
+    (rows, width), factor = out.shape, 1 + epilogue.activation.gated
+    if isinstance(epilogue, ActivateBackward):
+        return Pointwise(out.new_empty(rows, width // factor), out, epilogue)
+    h = out.new_empty(rows, width * factor) if epilogue.h is None else epilogue.h
+    return Pointwise(h, out, Activate(epilogue.activation, None))
+
+
 class Transpose(NamedTuple):
     """A copy between two layouts whose unit strides are on different dimensions."""
 

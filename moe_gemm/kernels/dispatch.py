@@ -167,13 +167,17 @@ def _plan_composed(
     answer = backend.plan(problem)
     if isinstance(answer, Launch):
         if answer.verify is not None:
-            answer.verify(partial(run, backend="reference"))
+            answer.verify(_solve_on_reference)
         return answer
     for index, rewrite in enumerate(rewrites):
         if (step := rewrite(problem)) is not None:
             inner = _plan_composed(backend, step.problem, rewrites[index + 1 :], solve)
             return _wrap(rewrite, step.name, inner, solve) if isinstance(inner, Launch) else inner
     return answer
+
+
+def _solve_on_reference(problem: Problem) -> None:
+    cast(Launch, _load("reference").plan(problem)).run(problem)
 
 
 def _wrap(rewrite: compose.Rewrite, name: str, inner: Launch, solve: compose.Solve) -> Launch:

@@ -3,7 +3,7 @@
 It reads group sizes on the host, so on a GPU it synchronises.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from moe_gemm.kernels.contract import (
     RouterGrad,
     Transpose,
     Wgrad,
+    epilogue_alone,
 )
 from moe_gemm.kernels.sizes import group_rows
 
@@ -60,55 +61,59 @@ def _row_count(x: Tensor, gather: Tensor | None) -> int:
     return (x if gather is None else gather).shape[0]
 
 
+def _groups(x: Tensor, gather: Tensor | None, spans: list[slice]) -> Iterable[Tensor]:
+    """Each group's rows. With small groups, one split is much cheaper than a slice for each."""
+    counts = [rows.stop - rows.start for rows in spans]
+    if gather is None and sum(counts) == spans[-1].stop:
+        return x[: spans[-1].stop].split_with_sizes(counts)
+    return (_take(x, gather, rows) for rows in spans)
+
+
 def _gemm(p: Gemm) -> None:
-    total, written = p.out.shape[0], 0
-    for group, rows in enumerate(group_rows(p.sizes, total, p.slab)):
+    spans, written = group_rows(p.sizes, p.out.shape[0], p.slab), 0
+    xs = _groups(p.x, p.gather, spans) if p.xs is None else p.xs.tensors
+    weights = p.weight.mT.unbind() if p.weights is None else [w.T for w in p.weights.tensors]
+    operands = zip(spans, xs, weights, _groups(p.out, None, spans), strict=True)
+    for group, (rows, x, weight, out) in enumerate(operands):
         if rows.start == rows.stop:
             continue
         if p.zero_tail and written < rows.start:
             p.out[written : rows.start].zero_()
         written = rows.stop
         if p.epilogue is None:
-            _group_product(p, group, rows, p.out[rows])
-            continue
-        epilogue, product = p.epilogue, None
-        if isinstance(epilogue, Activate):
-            product, width = _part(epilogue.h, rows), p.weight.shape[1]
+            _group_product(p, group, rows, x, weight, out)
         else:
-            width = p.out.shape[1] // (1 + epilogue.activation.gated)
-            epilogue = ActivateBackward(
-                epilogue.activation,
-                epilogue.h[rows],
-                _part(epilogue.row_weights, rows),
-                _part(epilogue.a, rows),
-                _part(epilogue.dots, rows),
-            )
-        if product is None:
-            product = p.out.new_empty(rows.stop - rows.start, width)
-        _group_product(p, group, rows, product)
-        _pointwise(Pointwise(product, p.out[rows], epilogue))
-    if p.zero_tail and written < total:
+            step = _epilogue_of(p.epilogue, rows, out)
+            _group_product(p, group, rows, x, weight, step.product)
+            _pointwise(step)
+    if p.zero_tail and written < p.out.shape[0]:
         p.out[written:].zero_()
 
 
-def _group_product(p: Gemm, group: int, rows: slice, out: Tensor) -> None:
-    x = _take(p.x, p.gather, rows) if p.xs is None else p.xs.tensors[group]
-    weight = p.weight[group] if p.weights is None else p.weights.tensors[group]
+def _epilogue_of(epilogue: Activate | ActivateBackward, rows: slice, out: Tensor) -> Pointwise:
+    if isinstance(epilogue, Activate):
+        return epilogue_alone(Activate(epilogue.activation, _part(epilogue.h, rows)), out)
+    optional = [_part(t, rows) for t in (epilogue.row_weights, epilogue.a, epilogue.dots)]
+    return epilogue_alone(ActivateBackward(epilogue.activation, epilogue.h[rows], *optional), out)
+
+
+def _group_product(p: Gemm, group: int, rows: slice, x: Tensor, right: Tensor, out: Tensor) -> None:
+    """`x @ right`, where `right` is the group's stored weight, transposed."""
     if (q := p.int4) is not None:
         features = (out if q.transposed else x).shape[1]
         weight = int4.dequantize(
-            weight, q.scale[group], q.zero[group], q.group_size, features, q.shuffled, x.dtype
+            right.T, q.scale[group], q.zero[group], q.group_size, features, q.shuffled, x.dtype
         )
-        weight = weight.T if q.transposed else weight
+        right = weight if q.transposed else weight.T
     if p.x_scale is not None:
-        product = _wide_product(x, weight.T) * _take(p.x_scale, p.gather, rows)[:, None]
+        product = _wide_product(x, right) * _take(p.x_scale, p.gather, rows)[:, None]
         if p.weight_scale is not None:
             product *= p.weight_scale[group]
         out.copy_(product if p.bias is None else product + p.bias[group])
     elif p.bias is None:
-        torch.mm(x, weight.T, out=out)
+        torch.mm(x, right, out=out)
     else:
-        torch.addmm(p.bias[group], x, weight.T, out=out)
+        torch.addmm(p.bias[group], x, right, out=out)
 
 
 def _wide_product(a: Tensor, b: Tensor) -> Tensor:
@@ -121,27 +126,26 @@ def _pointwise(p: Pointwise) -> None:
     if isinstance(epilogue, Activate):
         p.out.copy_(epilogue.activation(product))
         return
-    h = _widen(epilogue.h)
     weights = None if epilogue.row_weights is None else epilogue.row_weights[:, None]
-    p.out.copy_(epilogue.activation.backward(h, product if weights is None else product * weights))
-    if epilogue.a is None and epilogue.dots is None:
-        return
-    a = epilogue.activation(h)
+    da = product if weights is None else product * weights
+    a = epilogue.activation.backward(_widen(epilogue.h), da, p.out)
     if epilogue.a is not None:
-        epilogue.a.copy_(a if weights is None else a * weights)
+        torch.mul(a, 1 if weights is None else weights, out=epilogue.a)
     if epilogue.dots is not None:
-        terms = F.pad(a * product, (0, -a.shape[1] % DOT_SPAN))
+        terms, short = a.mul_(product), -a.shape[1] % DOT_SPAN
+        terms = F.pad(terms, (0, short)) if short else terms
         torch.sum(terms.unflatten(1, (-1, DOT_SPAN)), 2, out=epilogue.dots)
 
 
 def _wgrad(p: Wgrad) -> None:
-    for group, rows in enumerate(group_rows(p.sizes, _row_count(p.dy, p.dy_gather), p.slab)):
-        dy, x, out = _take(p.dy, p.dy_gather, rows).T, _take(p.x, p.x_gather, rows), p.out[group]
+    spans = group_rows(p.sizes, _row_count(p.dy, p.dy_gather), p.slab)
+    dys, xs = _groups(p.dy, p.dy_gather, spans), _groups(p.x, p.x_gather, spans)
+    for group, (dy, x, out) in enumerate(zip(dys, xs, p.out.unbind(), strict=True)):
         if out.dtype == x.dtype:
-            torch.addmm(out, dy, x, beta=int(p.accumulate), out=out)  # beta 0 ignores NaN in out
+            torch.addmm(out, dy.T, x, beta=int(p.accumulate), out=out)  # beta 0 ignores NaN in out
             continue
-        product = _wide_product(dy, x)
-        if p.dy_scale is not None and p.x_scale is not None and rows.start < rows.stop:
+        product = _wide_product(dy.T, x)
+        if p.dy_scale is not None and p.x_scale is not None and len(x):
             product = product * p.dy_scale[group, :, None] * p.x_scale[group]
         if p.accumulate:
             out += product
@@ -150,9 +154,12 @@ def _wgrad(p: Wgrad) -> None:
 
 
 def _group_sum(p: GroupSum) -> None:
-    for group, rows in enumerate(group_rows(p.sizes, _row_count(p.x, p.gather), p.slab)):
-        x = _take(p.x, p.gather, rows)
-        p.out[group] = (x if p.row_weights is None else x * p.row_weights[rows, None]).sum(0)
+    spans = group_rows(p.sizes, _row_count(p.x, p.gather), p.slab)
+    sums = [
+        (x if p.row_weights is None else x * p.row_weights[rows, None]).sum(0)
+        for rows, x in zip(spans, _groups(p.x, p.gather, spans), strict=True)
+    ]
+    p.out.copy_(torch.stack(sums))
 
 
 def _route(p: Route) -> None:
