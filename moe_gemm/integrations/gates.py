@@ -7,7 +7,7 @@ Nothing is remembered about a module: its methods and attributes are read again 
 import functools
 import math
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -68,9 +68,14 @@ def activation_of(module: Any) -> Activation | Callable[[Tensor], Tensor]:
     if not module.has_gate:
         function = _function_of(module.act_fn)
         return Activation(function, False) if function else module.act_fn
-    name = "" if "_apply_gate" in module.__dict__ else _gate_name(type(module)._apply_gate)
+    method = module._apply_gate
+    name = _gate_name(method.__func__) if _is_method_of(method, module) else ""
     known = _fuse(_GATES[name], module) if name else None
-    return module._apply_gate if known is None else known
+    return method if known is None else known
+
+
+def _is_method_of(method: Any, owner: Any) -> bool:
+    return isinstance(method, MethodType) and method.__self__ is owner
 
 
 def _fuse(gate: _Gate, module: Any) -> Activation | None:
@@ -88,15 +93,16 @@ def _fuse(gate: _Gate, module: Any) -> Activation | None:
 def _function_of(act_fn: Any) -> Any:
     """The name that Activation has for this elementwise function, or None."""
     if isinstance(act_fn, nn.Module):
+        forward: Any = act_fn.forward
         if (
-            "forward" in act_fn.__dict__
+            not _is_method_of(forward, act_fn)
             or act_fn._forward_hooks
             or act_fn._forward_pre_hooks
             or act_fn._backward_hooks
             or act_fn._backward_pre_hooks
         ):
             return None
-        function = _class_function(type(act_fn), type(act_fn).forward)
+        function = _class_function(type(act_fn), forward.__func__)
         if function == ".approximate":
             return _GELUS.get(act_fn.approximate)
         return _function_of(act_fn.act) if function == ".act" else function or None
@@ -115,13 +121,21 @@ def _origin(function: Any) -> str:
     return f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
 
 
-# The next two are constants to torch.compile, which would otherwise trace through the caches.
-@torch.compiler.assume_constant_result
+def _constant(function: Callable[..., str]) -> Callable[..., str]:
+    """Keeps torch.compile from tracing through a cache.
+
+    This is `torch.compiler.assume_constant_result`, without its slow import of the compiler.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant
 def _class_function(cls: type, forward: Any) -> str:
     return _look_up_class(cls, forward)
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _gate_name(method: Any) -> str:
     return _look_up_gate(method) if isinstance(method, FunctionType) else ""
 

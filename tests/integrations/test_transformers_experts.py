@@ -3,6 +3,8 @@
 import functools
 import importlib
 import re
+import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -217,6 +219,8 @@ def test_compiles_whole_and_still_sees_changes(name, device):
     checks.assert_equal(before, module(*inputs))
     if name == "GptOssExperts":
         module.limit = 3.0
+    elif name == "MixtralExperts":
+        module._apply_gate = lambda h: h[:, :INNER] * h[:, INNER:]
     else:
         module.act_fn = nn.Mish()
     after = compiled(*inputs)
@@ -250,3 +254,11 @@ def test_registered_options_reach_the_call():
     module.config._experts_implementation = "moe_gemm_elsewhere"
     with pytest.raises(ValueError, match="elsewhere"):
         module(*make_inputs("cpu"))
+
+
+def test_plain_import_reaches_register_and_loads_nothing_slow():
+    code = (
+        "import sys, moe_gemm; moe_gemm.integrations.transformers.register; "
+        "assert not {'transformers', 'torch._dynamo'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
