@@ -30,7 +30,7 @@ _COLUMNS = tl.constexpr(128)
 
 
 class Tensors(NamedTuple):
-    """An epilogue's tensors, or something about each. Gate and up halves come apart, to bound each."""
+    """An epilogue's tensors, or something about each. Gate and up are apart, to bound each."""
 
     out: Any
     out_up: Any = None

@@ -48,7 +48,7 @@ def operand_traits(dtype: torch.dtype, fast_accum: bool, target: Target) -> dict
 
 
 def programs(tile: Tile, count: int, num_sms: int | None, target: Target) -> int:
-    """For at most `count` tiles. The GPU would spread more programs than `num_sms` over more SMs."""
+    """For at most `count` tiles. More programs than `num_sms` would spread over more SMs."""
     if num_sms is None and not tile.persistent and target.backend != "interpreter":
         return min(count, 2**22)
     return min(count, target.sms, num_sms or target.sms)

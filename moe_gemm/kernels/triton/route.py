@@ -39,9 +39,7 @@ def plan(problem: Route, target: Target) -> Launch:
     chunk = triton.cdiv(slots, most * _STEP.value) * _STEP.value
     chunks = triton.cdiv(slots, chunk)
     table = Pointer(torch.int32)
-    count = Kernel(
-        _count, target, chunks, (problem.ids, problem.row, table), maxnreg=64, chunk=chunk, **shape
-    )
+    count = Kernel(_count, target, chunks, (problem.ids, problem.row, table), chunk=chunk, **shape)
     scan = Kernel(_scan, target, experts + 1, (table, problem.sizes), chunks=chunks, **shape)
     place = Kernel(
         _place, target, chunks, (problem.ids, weights, *results, table), chunk=chunk, **shape
@@ -110,15 +108,16 @@ def _count(ids, ranks, counts, slots, experts, chunk):
     for first in range(begin, begin + tl.minimum(chunk, slots - begin), _STEP):
         slot = first + tl.arange(0, _STEP)
         bins = _bins(ids, slot, slots, experts)
-        # One sum counts the equal slots before (low half) and from here on (high half).
+        # The other slot's place if it has the same expert, and otherwise something larger.
         place = tl.arange(0, _STEP)
-        worth = tl.where(place[:, None] < place[None, :], 1, 1 << 16)
-        equal = tl.sum(tl.where(bins[:, None] == bins[None, :], worth, 0), 0)
+        peer = (bins * _STEP + place)[:, None] ^ (bins * _STEP)[None, :]
+        before = tl.sum((peer < place[None, :]).to(tl.int32), 0)
+        equal = tl.sum((peer < _STEP).to(tl.int32), 0)
         tl.debug_barrier()
-        rank = tl.load(counts + bins) + (equal & 0xFFFF)
+        rank = tl.load(counts + bins) + before
         tl.store(ranks + slot, rank, slot < slots)
         tl.debug_barrier()
-        tl.store(counts + bins, rank + 1, equal >> 16 == 1)
+        tl.store(counts + bins, rank + 1, before + 1 == equal)
 
 
 @triton.jit

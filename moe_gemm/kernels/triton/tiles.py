@@ -34,7 +34,7 @@ class Tile:
 
 
 class Work(NamedTuple):
-    """A product whose groups each have a result of `m` by `n` and a reduction of `k`, on average."""
+    """A product whose average group has a result of `m` by `n` and a reduction of `k`."""
 
     kind: Literal["store", "activate", "backward", "wgrad"]
     groups: int
