@@ -5,13 +5,18 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: train test lint
+.PHONY: train test test-ck lint
 
 train: .venv/.train
 	$(BIN)/python examples/train_moe.py $(ARGS)
 
 test: .venv/.test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# Builds every CK instance that a test reaches, where CI builds a short list.
+test-ck: .venv/.test
+	.ci/install-rocm-toolchain
+	CK_TESTS=all $(BIN)/python -m pytest -n 2 tests/ck $(ARGS)
 
 lint: .venv/.test
 	$(BIN)/ruff check .
