@@ -79,7 +79,7 @@ def _is_method_of(method: Any, owner: Any) -> bool:
 
 
 def _fuse(gate: _Gate, module: Any) -> Activation | None:
-    function = _function_of(module.act_fn) if gate.uses_act_fn else "silu"
+    function: Any = _function_of(module.act_fn) if gate.uses_act_fn else "silu"
     limit = getattr(module, gate.limit) if gate.limit else math.inf
     alpha = getattr(module, gate.alpha) if gate.alpha else 1.0
     # A tensor here may be learned, and needs its gradient.
@@ -104,7 +104,7 @@ def _function_of(act_fn: Any) -> Any:
             return None
         function = _class_function(type(act_fn), forward.__func__)
         if function == ".approximate":
-            return _GELUS.get(act_fn.approximate)
+            return _GELUS.get(str(act_fn.approximate))
         return _function_of(act_fn.act) if function == ".act" else function or None
     if isinstance(act_fn, functools.partial):
         plain = act_fn.func is F.gelu and not act_fn.args and len(act_fn.keywords) == 1
