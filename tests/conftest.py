@@ -39,6 +39,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    # The interpreter computes in NumPy, which warns of every NaN that a test puts in on purpose.
+    for category in ("DeprecationWarning", "RuntimeWarning"):
+        config.addinivalue_line("filterwarnings", f"ignore::{category}:triton.runtime.interpreter")
 
 
 def pytest_collection_modifyitems(items):

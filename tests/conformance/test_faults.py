@@ -1,10 +1,12 @@
 """Faults known from other grouped GEMMs, ruled out on every entry point."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
+from moe_gemm.kernels import reference
 from tests.conformance import cases
 from tests.conformance.cases import ENTRIES, FUNCTIONS, LAYERS
 from tests.support import checks, inputs, machine
@@ -71,6 +73,14 @@ def test_short_reductions(backend, half, entry, width):
 def test_unaligned_shapes(backend, half, entry):
     backend = machine.for_unaligned(backend)
     cases.build(entry, half, [3, 9], n=4, k=sized(129, 1025), backend=backend).check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("entry", ["stacked", "moe_experts"])
+def test_large_unaligned_shapes_stay_on_a_gpu_kernel(entry):
+    case = cases.build(entry, torch.bfloat16, [1500, 0, 193, 2049], n=1001, k=1025)
+    with mock.patch.object(reference, "plan", side_effect=AssertionError("fell to the reference")):
+        case.check()
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
