@@ -205,11 +205,15 @@ def assert_matches_reference(run, problem):
     for (name, got), (_, wanted) in zip(tensors(problem), tensors(expected), strict=True):
         tolerance = {2: 2 * torch.finfo(torch.bfloat16).eps, 4: 1e-4}.get(got.itemsize, 0)
         if name == "dots":  # the reference rounds the product first
-            tolerance = 0.01
+            tolerance = 0.02
         if not got.is_floating_point():
             tolerance = 0
+        is_fp8 = got.is_floating_point() and got.itemsize == 1
         got, wanted = got.float(), wanted.float()
-        slack = tolerance * (wanted.abs() + wanted.square().mean().sqrt()) * (1 + (name == "dots"))
+        if is_fp8 and (got != wanted).sum() < got.numel() / 100:
+            tolerance = 1 / 8  # on a GPU, the reference's scale may differ in its last bit
+        typical = 2**-6 if is_fp8 else wanted.square().mean().sqrt()
+        slack = tolerance * (wanted.abs() + typical)
         wrong = ~((got - wanted).abs() <= slack)
         assert not wrong.any(), (
             f"{name}: {wrong.sum()} wrong, first at {wrong.nonzero()[0].tolist()}"

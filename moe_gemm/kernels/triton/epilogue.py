@@ -55,9 +55,12 @@ def tensors_of(out: Tensor, epilogue: Epilogue) -> Tensors:
     if epilogue is None:
         return Tensors(out)
 
-    def halves(h: Tensor | None) -> tuple[Tensor | None, ...]:
+    def halves(h: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
         apart = epilogue.activation.gated and not epilogue.activation.interleaved
-        return h.chunk(2, 1) if apart and h is not None else (h, None)
+        if h is None or not apart:
+            return h, None
+        gate, up = h.chunk(2, 1)
+        return gate, up
 
     if isinstance(epilogue, Activate):
         return Tensors(out, None, *halves(epilogue.h))

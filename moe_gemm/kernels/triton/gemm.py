@@ -27,6 +27,7 @@ from moe_gemm.kernels.triton.matrix import (
     by_pointer,
     by_tma,
     element,
+    halves_by_tma,
     is_aligned,
     source_rows,
     store,
@@ -49,14 +50,9 @@ def plan(problem: Gemm, target: Target) -> Launch | str:
     p, int4 = problem, problem.int4
     if int4 is not None and p.weights is not None:
         return "does not read INT4 weights from separate allocations"
-    groups, n, k = len(p.weight), p.weight.shape[1], p.x.shape[1]
-    if int4 is not None and int4.transposed:
-        halved = p.epilogue is not None and p.epilogue.activation.gated
-        n = p.out.shape[1] // (1 + halved)
-        if isinstance(p.epilogue, Activate):
-            return "does not activate the product with a transposed INT4 weight"
-    elif int4 is not None and int4.shuffled and isinstance(p.epilogue, Activate) and n % 32:
-        return "needs gate and up to start on blocks of a shuffled INT4 weight"
+    if int4 is not None and p.epilogue is not None:
+        return "does not fuse an epilogue with INT4 weights"
+    groups, n, k = len(p.weight), (p.weight if int4 is None else p.out).shape[1], p.x.shape[1]
     traits = mainloop.operand_traits(p.x.dtype, p.fast_accum, target)
     traits["decoded"] |= int4 is not None
     work = Work(
@@ -98,7 +94,11 @@ def _build(work: Work, target: Target, p: Gemm, tile: Tile, precision: str) -> B
     if tile.tma and p.gather is None and p.xs is None:
         x = by_tma(p.x, tile.m, tile.k)
     if tile.tma and int4 is None and p.weights is None:
-        weight = by_tma(data, span if paired else tile.n, tile.k, ragged=False)
+        weight = (
+            halves_by_tma(data, tile.n, tile.k)
+            if paired
+            else by_tma(data, tile.n, tile.k, ragged=False)
+        )
     interleaved = p.epilogue is not None and p.epilogue.activation.interleaved
     chunk = max(tile.chunk // 2, DOT_SPAN) if interleaved else tile.chunk  # h is twice as wide
     memory, arguments = epilogue.describe(
@@ -133,7 +133,7 @@ def _build(work: Work, target: Target, p: Gemm, tile: Tile, precision: str) -> B
         weight_unit=_unit(p.weights, data.itemsize),
         group_size=int4 and int4.group_size,
         groups=groups,
-        width=Scalar(width, "i32", 8 if paired and hints and width % 8 == 0 else 1),
+        width=width,
         slab=p.slab,
         tail_end=rows if p.zero_tail else 0,
         SPAN=span,
@@ -163,14 +163,10 @@ def _build(work: Work, target: Target, p: Gemm, tile: Tile, precision: str) -> B
 
 
 @triton.jit
-def _affine(total, row_scale, terms, group, column, INDEX: tl.constexpr, WIDTH: tl.constexpr):
-    """A chunk of a tile's total, with its scales and bias."""
-    column += INDEX * WIDTH
-    block = rescale(
-        chunk_of(total, INDEX, WIDTH), row_scale, terms.scale, terms.scale_layout, group, column
-    )
+def _affine(block, row_scale, terms, group, column):
+    block = rescale(block, row_scale, terms.scale, terms.scale_layout, group, column)
     if terms.bias is not None:
-        block += per_column(terms.bias, terms.bias_layout, group, column, WIDTH)
+        block += per_column(terms.bias, terms.bias_layout, group, column, block.shape[1])
     return block
 
 
@@ -202,6 +198,7 @@ def _gemm(
     layouts = Tensors(out_layout, None, h_layout, None, a_layout, dots_layout, None)
     quantization = Quantization(scale, scale_layout, zero, zero_layout, group_size)
     terms = _Terms(weight_scale, weight_scale_layout, bias, bias_layout)
+    STEP: tl.constexpr = FINISH.width if LOOP.paired else FINISH.width * TILE.n // SPAN
     across = tl.cdiv(width, SPAN)
     down = tl.cdiv(out_layout.rows, TILE.m) if table is None else tile_count(table, groups)
     for index in tl.range(
@@ -226,9 +223,7 @@ def _gemm(
             member = weight + tl.load(weight_offsets + group) * weight_unit
             right = Window(member, weight_layout, 0, 0, weight_layout.rows, None)
         first_column = column if LOOP.paired else j * TILE.n
-        first, second = product(
-            left, right, quantization, row, first_column, width, x_layout.columns, TILE, LOOP
-        )
+        total = product(left, right, quantization, row, first_column, x_layout.columns, TILE, LOOP)
 
         row_scale = None
         if x_scale is not None:
@@ -237,13 +232,7 @@ def _gemm(
             row_scale = tl.load(x_scale + rows.to(tl.int64) * x_scale_stride, inside, other=0.0)
         for part in tl.static_range(SPAN // FINISH.width):
             block = _affine(
-                first,
-                row_scale,
-                terms,
-                group,
-                first_column,
-                part,
-                first.shape[1] * FINISH.width // SPAN,
+                chunk_of(total, part, STEP), row_scale, terms, group, first_column + part * STEP
             )
             at = column + part * FINISH.width
             if FINISH.form is None:
@@ -252,12 +241,8 @@ def _gemm(
                 backward(block, tensors, layouts, numbers, start, end, row, at, FINISH)
             else:
                 if LOOP.paired:
-                    gate, up = (
-                        block,
-                        _affine(
-                            second, row_scale, terms, group, column + width, part, FINISH.width
-                        ),
-                    )
+                    up = chunk_of(total, part + SPAN // STEP, STEP)
+                    gate, up = block, _affine(up, row_scale, terms, group, width + at)
                 elif FINISH.form.interleaved:
                     gate, up = deinterleave(block)
                 else:

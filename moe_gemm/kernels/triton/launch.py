@@ -97,7 +97,7 @@ class Kernel:
         memory = [None if t is None else t.data_ptr() for t in tensors]
         if self._descriptors:
             memory = self._describe(memory, tensors)
-        self._run(*memory, *self._values, stream=self._stream(self._target.index))
+        self._run(*memory, *self._values, stream=self._stream(self._target.device))
 
     def _describe(self, memory: list[Any], tensors: Any) -> list[Any]:
         for i, descriptor in self._descriptors:

@@ -13,7 +13,7 @@ from moe_gemm.kernels.contract import BuildError, Launch
 from moe_gemm.kernels.triton import tiles
 from moe_gemm.kernels.triton.int4 import Nibbles, load_int4
 from moe_gemm.kernels.triton.launch import Kernel
-from moe_gemm.kernels.triton.matrix import element, load, load_rows, source_rows
+from moe_gemm.kernels.triton.matrix import element, load, load_rows, paired_rows, source_rows
 from moe_gemm.kernels.triton.numerics import INTERPRETED, decode_fp8
 from moe_gemm.kernels.triton.target import FP8_DTYPES, Target
 from moe_gemm.kernels.triton.tiles import Tile, Work
@@ -26,7 +26,7 @@ class Loop:
     a: str  # how each operand is accessed
     b: str
     over_rows: bool = False  # reduces the operands' rows rather than their columns
-    paired: bool = False  # the tile is two halves, from distant rows of b
+    paired: bool = False  # the tile's halves come from the two halves of b's rows: gate and up
     precision: str = "ieee"
     promote: int | None = None  # FP8: terms after which the MMA's partial sums move to fp32
     fnuz: bool = False
@@ -56,11 +56,15 @@ def programs(tile: Tile, count: int, num_sms: int | None, target: Target) -> int
 
 def plan_product(
     problem: Any, work: Work, target: Target, build: Callable[[Any, Tile, str], Built]
-) -> Launch:
+) -> Launch | str:
     """Builds the chosen tile, or the first smaller one that fits in shared memory."""
 
+    chosen = tiles.choose(work, target)
+    if isinstance(chosen, str):
+        return chosen
+
     def fit(p: Any, precision: str) -> Launch:
-        for tile in tiles.shrinking(tiles.choose(work, target)):
+        for tile in tiles.shrinking(chosen):
             kernel, run = build(p, tile, precision)
             if kernel.shared <= target.shared:
                 return Launch(run, tile.description)
@@ -85,8 +89,15 @@ def _fp32_precision() -> str:
 
 
 def product_kernel(function: Any, target: Target, tile: Tile) -> Callable[..., Kernel]:
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "maxnreg": tile.registers}
-    return functools.partial(Kernel, function, target, TILE=tile, **options)
+    return functools.partial(
+        Kernel,
+        function,
+        target,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=tile.registers,
+        TILE=tile,
+    )
 
 
 @triton.jit
@@ -111,57 +122,53 @@ def _accumulate(total, a, b, TILE: tl.constexpr, LOOP: tl.constexpr):
 
 
 @triton.jit
-def _load_b(
-    b,
-    quantization,
-    column,
-    k,
-    DTYPE: tl.constexpr,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    LOOP: tl.constexpr,
-):
-    if LOOP.over_rows:
-        block = load(b, k, column, K, N, LOOP.b).T
-    elif LOOP.nibbles is None:
-        block = load(b, column, k, N, K, LOOP.b)
-    elif LOOP.nibbles.transposed:
-        block = load_int4(b, quantization, k, column, K, N, DTYPE, LOOP.nibbles).T
+def _load_step(window, rows, k, column, COLUMNS: tl.constexpr, ACCESS: tl.constexpr):
+    """A transposed block of a reduction over rows, and the next step's gathered rows.
+
+    Loaded in the step that uses them, the indices would pass through shared memory, which halves
+    the speed.
+    """
+    K: tl.constexpr = rows.shape[0]
+    if window.gather is None:
+        block = load(window, k, column, K, COLUMNS, ACCESS)
     else:
-        block = load_int4(b, quantization, column, k, N, K, DTYPE, LOOP.nibbles)
-    return block
+        block = load_rows(window, rows, k, column, COLUMNS, ACCESS)
+        rows = source_rows(window, k + K, K)
+    return block.T, rows
 
 
 @triton.jit
-def product(
-    a, b, quantization, row, column, distance, length, TILE: tl.constexpr, LOOP: tl.constexpr
-):
-    """The tile of `a @ b.T` (or `a.T @ b`) at `row` and `column`, reduced over `length`.
-
-    A paired loop also returns the tile that lies `distance` columns further.
-    """
-    N: tl.constexpr = TILE.n // 2 if LOOP.paired else TILE.n
-    first = tl.zeros([N, TILE.m] if TILE.swap else [TILE.m, N], tl.float32)
-    second = first
-    if not LOOP.over_rows:
-        rows = source_rows(a, row, TILE.m)
+def product(a, b, quantization, row, column, length, TILE: tl.constexpr, LOOP: tl.constexpr):
+    """The tile of `a @ b.T` (or `a.T @ b`) at `row` and `column`, reduced over `length`."""
+    total = tl.zeros([TILE.n, TILE.m] if TILE.swap else [TILE.m, TILE.n], tl.float32)
+    if LOOP.over_rows:
+        a_rows, b_rows = source_rows(a, 0, TILE.k), source_rows(b, 0, TILE.k)
+    elif LOOP.paired:
+        a_rows, b_rows = source_rows(a, row, TILE.m), paired_rows(b, column, TILE.n)
+    else:
+        a_rows, b_rows = source_rows(a, row, TILE.m), source_rows(b, column, TILE.n)
     # An empty reduction takes one step over zeros, which lets the compiler join the loops.
     steps = tl.maximum(tl.cdiv(length, TILE.k), 1)
     tl.assume(steps > 0)
     for step in tl.range(steps, num_stages=LOOP.stages):
         k = step * TILE.k
         if LOOP.over_rows:
-            left = load(a, k, row, TILE.k, TILE.m, LOOP.a).T
+            left, a_rows = _load_step(a, a_rows, k, row, TILE.m, LOOP.a)
+            right, b_rows = _load_step(b, b_rows, k, column, TILE.n, LOOP.b)
         else:
-            left = load_rows(a, rows, row, k, TILE.k, LOOP.a)
-        right = _load_b(b, quantization, column, k, left.dtype, N, TILE.k, LOOP)
-        first = _accumulate(first, left, right, TILE, LOOP)
-        if LOOP.paired:
-            right = _load_b(b, quantization, column + distance, k, left.dtype, N, TILE.k, LOOP)
-            second = _accumulate(second, left, right, TILE, LOOP)
-    if TILE.swap:
-        first, second = first.T, second.T
-    return first, second
+            left = load_rows(a, a_rows, row, k, TILE.k, LOOP.a)
+            if LOOP.nibbles is None:
+                right = load_rows(b, b_rows, column, k, TILE.k, LOOP.b)
+            elif LOOP.nibbles.transposed:
+                right = load_int4(
+                    b, quantization, k, column, TILE.k, TILE.n, left.dtype, LOOP.nibbles
+                ).T
+            else:
+                right = load_int4(
+                    b, quantization, column, k, TILE.n, TILE.k, left.dtype, LOOP.nibbles
+                )
+        total = _accumulate(total, left, right, TILE, LOOP)
+    return total.T if TILE.swap else total
 
 
 @triton.jit

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 
 from moe_gemm.kernels.triton.launch import VECTOR_BYTES, Descriptor, Memory, Pointer, Scalar
 from moe_gemm.kernels.triton.numerics import narrow
 
 POINTER = tl.constexpr("pointer")
 _MAX_RAGGED_ROWS = 2**30
+_MIN_RAGGED_BYTES = 2**17  # Blackwell may touch this much after the base, for rows out of bounds
 
 
 class Layout(NamedTuple):
@@ -40,7 +41,7 @@ class Matrix(NamedTuple):
 
     memory: Memory
     layout: Layout | None
-    access: str = "pointer"  # or by TMA: "ragged", "rows" (row-major) or "columns"
+    access: str = "pointer"  # or by TMA: "ragged", "rows" (row-major), "columns" or "halves"
 
 
 def _geometry(tensor: Tensor) -> tuple[list[int], list[int]]:
@@ -78,6 +79,8 @@ def by_pointer(tensor: Tensor | None, hints: bool = True, ragged: bool = True) -
         for i, stride in enumerate(strides)
     ]
     extents = [Scalar(shape[i], "i32", vector if i == major else 1) for i in (1, 2)]
+    if aligned and major == 1 and shape[1] % (2 * vector) == 0:
+        extents[0] = Scalar(shape[1], "i32", 2 * vector)  # so that both halves are aligned
     return Matrix(Pointer(tensor.dtype, aligned), Layout(*steps, *extents))
 
 
@@ -89,6 +92,8 @@ def by_tma(tensor: Tensor, rows: int, columns: int, ragged: bool = True) -> Matr
     if not is_aligned(tensor, ragged) or broadcast or not 1 < shape[1] <= _MAX_RAGGED_ROWS:
         return plain
     if ragged:
+        if tensor.nbytes < _MIN_RAGGED_BYTES:
+            return plain
         made = create_ragged_descriptor(tensor, [rows, columns])
         memory = Descriptor(tensor.dtype, made.shape, made.strides, made.block_shape)
         return Matrix(memory, plain.layout, "ragged")
@@ -98,6 +103,25 @@ def by_tma(tensor: Tensor, rows: int, columns: int, ragged: bool = True) -> Matr
         shape, strides, block = ([v[0], v[2], v[1]] for v in (shape, strides, block))
     strides[0] = strides[0] or strides[1]
     return Matrix(Descriptor(tensor.dtype, shape, strides, block), plain.layout, access)
+
+
+def halves_by_tma(tensor: Tensor, rows: int, columns: int) -> Matrix:
+    """For blocks made of the same rows of both halves of each matrix, as by `paired_rows`."""
+    whole = by_tma(tensor, rows, columns, ragged=False)
+    if not isinstance(whole.memory, Descriptor) or whole.access != "rows":
+        return by_pointer(tensor, ragged=False)
+    dtype, (groups, height, width), (group, row, _), _ = whole.memory
+    shape, strides = [groups, 2, height // 2, width], [group, height // 2 * row, row, 1]
+    return Matrix(
+        Descriptor(dtype, shape, strides, [1, 2, rows // 2, columns]), whole.layout, "halves"
+    )
+
+
+@triton.jit
+def paired_rows(window, row, ROWS: tl.constexpr):
+    """ROWS / 2 rows of a whole matrix from `row` on, and then the same of its second half."""
+    index = tl.arange(0, ROWS)
+    return row + index % (ROWS // 2) + index // (ROWS // 2) * (window.end // 2)
 
 
 @triton.jit
@@ -113,7 +137,10 @@ def source_rows(window, row, ROWS: tl.constexpr):
 def _addresses(window, rows, row, column, COLUMNS: tl.constexpr):
     layout = window.layout
     columns = column + tl.arange(0, COLUMNS)
-    inside = window.start + row + tl.arange(0, rows.shape[0]) < window.end
+    if window.gather is None:
+        inside = rows < window.end
+    else:
+        inside = window.start + row + tl.arange(0, rows.shape[0]) < window.end
     base = window.source + tl.cast(window.group, tl.int64) * layout.group_stride
     starts = base + rows.to(tl.int64) * layout.row_stride
     pointers = starts[:, None] + (columns.to(tl.int64) * layout.column_stride)[None, :]
@@ -129,6 +156,8 @@ def load_rows(window, rows, row, column, COLUMNS: tl.constexpr, ACCESS: tl.const
     elif ACCESS == "rows":
         block = window.source.load([window.group, window.start + row, column])
         block = block.reshape(ROWS, COLUMNS)
+    elif ACCESS == "halves":
+        block = window.source.load([window.group, 0, row, column]).reshape(ROWS, COLUMNS)
     elif ACCESS == "columns":
         block = window.source.load([window.group, column, window.start + row])
         block = block.reshape(COLUMNS, ROWS).T
@@ -150,8 +179,9 @@ def load(
 def store(window, row, column, block, ACCESS: tl.constexpr = POINTER):
     """Rounds a block to the window's dtype, and writes what lies inside."""
     if ACCESS == "ragged":
-        block = narrow(block, window.source.dtype)
-        store_ragged(window.source, window.start, window.end - window.start, [row, column], block)
+        i, j, k = to_ragged_indices(window.start, window.end - window.start, row)
+        block = narrow(block, window.source.dtype).reshape(1, 1, block.shape[0], block.shape[1])
+        window.source.store([i, j, k, column], block)
     elif ACCESS == "rows":
         block = narrow(block, window.source.dtype).reshape(1, block.shape[0], block.shape[1])
         window.source.store([window.group, window.start + row, column], block)

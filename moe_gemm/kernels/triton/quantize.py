@@ -104,7 +104,7 @@ def plan_columns(problem: QuantizeColumns, target: Target) -> Launch:
             x.memory,
             p.gather,
             TABLE,
-            reduction and Pointer(torch.float32),
+            Pointer(torch.float32) if reduction else None,
             out.memory,
             scale.memory,
             p.padded_sizes,

@@ -18,6 +18,11 @@ _STEP = tl.constexpr(128)  # slots that a chunk takes at a time
 _MOST_CHUNKS = tl.constexpr(1024)
 
 
+def _chunk_limit(slots: int, experts: int) -> int:
+    """Keeps the table of counts within a multiple of slots plus experts."""
+    return min(_MOST_CHUNKS.value, max(128, 2 * slots // experts))
+
+
 def plan(problem: Route, target: Target) -> Launch:
     slots, experts = problem.ids.numel(), problem.sizes.numel()
     shape = {"slots": slots, "experts": experts, "top_k": problem.ids.shape[-1]}
@@ -34,9 +39,7 @@ def plan(problem: Route, target: Target) -> Launch:
         sort = Kernel(_sort_few, target, programs, arguments, num_warps=8, **shape)
         return Launch(lambda p: sort(*memory(p)), "rank by comparison")
 
-    # The table of counts stays within a multiple of slots plus experts.
-    most = min(_MOST_CHUNKS.value, max(128, 2 * slots // experts))
-    chunk = triton.cdiv(slots, most * _STEP.value) * _STEP.value
+    chunk = triton.cdiv(slots, _chunk_limit(slots, experts) * _STEP.value) * _STEP.value
     chunks = triton.cdiv(slots, chunk)
     table = Pointer(torch.int32)
     count = Kernel(_count, target, chunks, (problem.ids, problem.row, table), chunk=chunk, **shape)

@@ -52,7 +52,8 @@ class Work(NamedTuple):
         return self.groups * self.m * self.n * self.k < _TINY and self.n * self.k < 2**19
 
 
-def choose(work: Work, target: Target) -> Tile:
+def choose(work: Work, target: Target) -> Tile | str:
+    """The tile, or the reason to decline the product."""
     k = 128 // work.itemsize
     amd = target.backend == "hip"
     if work.tiny:
@@ -63,7 +64,9 @@ def choose(work: Work, target: Target) -> Tile:
             m, 128 if work.kind == "activate" else 64, 2 * k, 4, 2 if amd else 4, swap=not amd
         )
     few = work.groups * work.m * work.n < 128 * 128 * target.sms
-    if few or work.itemsize == 4:
+    if work.itemsize == 4:
+        return Tile(64, 128, k, warps=8, stages=2 if amd else 3)
+    if few:
         return Tile(64, 128, k, stages=2 if amd else 3, swap=work.decoded and not amd)
     if amd:
         return Tile(128, 128, k, warps=8 if work.decoded else 4, stages=2)
@@ -74,10 +77,10 @@ def choose(work: Work, target: Target) -> Tile:
     return _large(work, k)
 
 
-def _large(work: Work, k: int) -> Tile:
+def _large(work: Work, k: int) -> Tile | str:
     """For Hopper and data-centre Blackwell."""
-    if work.kind == "backward":
-        return Tile(128, 128, k, 8, 4, chunk=64, tma=True, persistent=True)
+    if work.kind == "backward":  # nothing would overlap the epilogue's loads
+        return "is faster with a large product's activation backward in a kernel of its own"
     if work.promoted or work.n <= 128:
         return Tile(128, 128, k, 8, 4, tma=True, persistent=True)
     return Tile(128, 256, k, 8, 4, tma=True, persistent=True)

@@ -26,11 +26,13 @@ from moe_gemm.kernels.triton.tiles import Tile, Work
 _PADDING = tl.constexpr(FP8_ROW_ALIGNMENT)
 
 
-def plan(problem: Wgrad, target: Target) -> Launch:
-    if problem.out.stride(1) == 1 < problem.out.stride(2):
-        launch = _plan(_transposed(problem), target)
-        return Launch(lambda p: launch.run(_transposed(p)), launch.description)
-    return _plan(problem, target)
+def plan(problem: Wgrad, target: Target) -> Launch | str:
+    if not problem.out.stride(1) == 1 < problem.out.stride(2):
+        return _plan(problem, target)
+    launch = _plan(_transposed(problem), target)
+    if isinstance(launch, str):
+        return launch
+    return Launch(lambda p: launch.run(_transposed(p)), launch.description)
 
 
 def _transposed(p: Wgrad) -> Wgrad:
@@ -50,7 +52,7 @@ def _rows(p: Wgrad) -> int:
     return len(p.dy if p.dy_gather is None else p.dy_gather)
 
 
-def _plan(p: Wgrad, target: Target) -> Launch:
+def _plan(p: Wgrad, target: Target) -> Launch | str:
     groups, m, n = p.out.shape
     work = Work(
         "wgrad",
@@ -107,8 +109,6 @@ def _build(work: Work, target: Target, p: Wgrad, tile: Tile, precision: str) -> 
             precision=precision,
             promote=min(tile.k, 128) if work.promoted else None,
             fnuz=p.x.dtype == torch.float8_e4m3fnuz,
-            # The compiler gives half of the stages to the loads of a gather's indices.
-            stages=2 * tile.stages - 1 if work.gathered and target.backend == "cuda" else None,
         ),
         PADDED=padded,
         ACCUMULATE=p.accumulate,
@@ -143,7 +143,7 @@ def _wgrad(
             start, end = start // _PADDING * _PADDING, end // _PADDING * _PADDING
         left = Window(dy, dy_layout, 0, start, end, dy_gather)
         right = Window(x, x_layout, 0, start, end, x_gather)
-        total, _ = product(left, right, None, row, column, 0, end - start, TILE, LOOP)
+        total = product(left, right, None, row, column, end - start, TILE, LOOP)
 
         row_scale = None
         if dy_scale is not None:
