@@ -57,7 +57,7 @@ def facts(kernel):
 
 
 def kernels(target, family, sizes, tail, n, k):
-    """By name; none if the problem is declined. Of the tiles that a plan tried, the last is the one that it kept."""
+    """By name, and none if the problem is declined. A plan keeps the last tile that it tried."""
     problem = FAMILIES[family](
         Maker(sizes, tail, n, k, "meta", fp8=target.fp8 or torch.float8_e4m3fn)
     )

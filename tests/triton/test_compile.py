@@ -69,6 +69,12 @@ def test_other_dimensions_compile_nothing(arch):
         assert results[case] == results[case.replace("other/", "large/")], case
 
 
+def test_ampere_loads_both_operands_asynchronously():
+    for family, kernel in products("sm_80"):
+        if family in ("fprop", "dgrad", "wgrad", "wgrad_gathered", "up_swiglu"):
+            assert uses(kernel, "cp.async") and not uses(kernel, "ld.global.v4"), family
+
+
 def test_hopper_products_are_pipelined():
     for family, kernel in products("sm_90"):
         assert uses(kernel, "cp.async"), family

@@ -13,7 +13,7 @@ from moe_gemm.kernels.contract import BuildError, Launch
 from moe_gemm.kernels.triton import tiles
 from moe_gemm.kernels.triton.int4 import Nibbles, load_int4
 from moe_gemm.kernels.triton.launch import Kernel
-from moe_gemm.kernels.triton.matrix import element, load, load_rows, paired_rows, source_rows
+from moe_gemm.kernels.triton.matrix import element, load_rows, paired_rows, source_rows
 from moe_gemm.kernels.triton.numerics import INTERPRETED, decode_fp8
 from moe_gemm.kernels.triton.target import FP8_DTYPES, Target
 from moe_gemm.kernels.triton.tiles import Tile, Work
@@ -111,30 +111,43 @@ def banded(index, height, width, BAND: tl.constexpr):
 
 @triton.jit
 def _accumulate(total, a, b, TILE: tl.constexpr, LOOP: tl.constexpr):
-    """Adds `a @ b.T`, or its transpose."""
+    """Adds `a @ b`, or `b @ a` for a swapped tile."""
     if a.dtype == tl.uint8:
         a, b = decode_fp8(a, LOOP.fnuz), decode_fp8(b, LOOP.fnuz)
     if INTERPRETED:  # which multiplies bf16's bits as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     if TILE.swap:
         a, b = b, a
-    return tl.dot(a, b.T, total, input_precision=LOOP.precision, max_num_imprecise_acc=LOOP.promote)
+    return tl.dot(a, b, total, input_precision=LOOP.precision, max_num_imprecise_acc=LOOP.promote)
 
 
 @triton.jit
-def _load_step(window, rows, k, column, COLUMNS: tl.constexpr, ACCESS: tl.constexpr):
-    """A transposed block of a reduction over rows, and the next step's gathered rows.
+def _load_step(
+    window, rows, k, column, COLUMNS: tl.constexpr, ACCESS: tl.constexpr, FLIP: tl.constexpr
+):
+    """A block of a reduction over rows, and the next step's gathered rows.
 
     Loaded in the step that uses them, the indices would pass through shared memory, which halves
     the speed.
     """
     K: tl.constexpr = rows.shape[0]
     if window.gather is None:
-        block = load(window, k, column, K, COLUMNS, ACCESS)
+        block = load_rows(window, source_rows(window, k, K), k, column, COLUMNS, ACCESS, FLIP)
     else:
-        block = load_rows(window, rows, k, column, COLUMNS, ACCESS)
+        block = load_rows(window, rows, k, column, COLUMNS, ACCESS, FLIP)
         rows = source_rows(window, k + K, K)
-    return block.T, rows
+    return block, rows
+
+
+@triton.jit
+def _int4_step(
+    window, quantization, n, k, DTYPE: tl.constexpr, TILE: tl.constexpr, NIBBLES: tl.constexpr
+):
+    if NIBBLES.transposed:
+        block = load_int4(window, quantization, k, n, TILE.k, TILE.n, DTYPE, NIBBLES)
+    else:
+        block = load_int4(window, quantization, n, k, TILE.n, TILE.k, DTYPE, NIBBLES)
+    return block.T if NIBBLES.transposed == TILE.swap else block
 
 
 @triton.jit
@@ -153,20 +166,14 @@ def product(a, b, quantization, row, column, length, TILE: tl.constexpr, LOOP: t
     for step in tl.range(steps, num_stages=LOOP.stages):
         k = step * TILE.k
         if LOOP.over_rows:
-            left, a_rows = _load_step(a, a_rows, k, row, TILE.m, LOOP.a)
-            right, b_rows = _load_step(b, b_rows, k, column, TILE.n, LOOP.b)
+            left, a_rows = _load_step(a, a_rows, k, row, TILE.m, LOOP.a, not TILE.swap)
+            right, b_rows = _load_step(b, b_rows, k, column, TILE.n, LOOP.b, TILE.swap)
         else:
-            left = load_rows(a, a_rows, row, k, TILE.k, LOOP.a)
+            left = load_rows(a, a_rows, row, k, TILE.k, LOOP.a, TILE.swap)
             if LOOP.nibbles is None:
-                right = load_rows(b, b_rows, column, k, TILE.k, LOOP.b)
-            elif LOOP.nibbles.transposed:
-                right = load_int4(
-                    b, quantization, k, column, TILE.k, TILE.n, left.dtype, LOOP.nibbles
-                ).T
+                right = load_rows(b, b_rows, column, k, TILE.k, LOOP.b, not TILE.swap)
             else:
-                right = load_int4(
-                    b, quantization, column, k, TILE.n, TILE.k, left.dtype, LOOP.nibbles
-                )
+                right = _int4_step(b, quantization, column, k, left.dtype, TILE, LOOP.nibbles)
         total = _accumulate(total, left, right, TILE, LOOP)
     return total.T if TILE.swap else total
 

@@ -134,7 +134,7 @@ def source_rows(window, row, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _addresses(window, rows, row, column, COLUMNS: tl.constexpr):
+def _addresses(window, rows, row, column, COLUMNS: tl.constexpr, FLIP: tl.constexpr):
     layout = window.layout
     columns = column + tl.arange(0, COLUMNS)
     if window.gather is None:
@@ -143,27 +143,42 @@ def _addresses(window, rows, row, column, COLUMNS: tl.constexpr):
         inside = window.start + row + tl.arange(0, rows.shape[0]) < window.end
     base = window.source + tl.cast(window.group, tl.int64) * layout.group_stride
     starts = base + rows.to(tl.int64) * layout.row_stride
-    pointers = starts[:, None] + (columns.to(tl.int64) * layout.column_stride)[None, :]
-    return pointers, inside[:, None] & (columns < layout.columns)[None, :]
+    offsets, within = columns.to(tl.int64) * layout.column_stride, columns < layout.columns
+    # A transpose after the load would keep Ampere from pipelining it.
+    ACROSS: tl.constexpr = 0 if FLIP else 1
+    pointers = tl.expand_dims(starts, ACROSS) + tl.expand_dims(offsets, 1 - ACROSS)
+    return pointers, tl.expand_dims(inside, ACROSS) & tl.expand_dims(within, 1 - ACROSS)
 
 
 @triton.jit
-def load_rows(window, rows, row, column, COLUMNS: tl.constexpr, ACCESS: tl.constexpr):
-    """Like `load`, for a loop over columns that looks up `source_rows` once."""
+def load_rows(
+    window,
+    rows,
+    row,
+    column,
+    COLUMNS: tl.constexpr,
+    ACCESS: tl.constexpr,
+    FLIP: tl.constexpr = False,
+):
+    """Like `load`, for a loop that looks up `source_rows` ahead. FLIP transposes the block."""
     ROWS: tl.constexpr = rows.shape[0]
-    if ACCESS == "ragged":
-        block = load_ragged(window.source, window.start, window.end - window.start, [row, column])
-    elif ACCESS == "rows":
-        block = window.source.load([window.group, window.start + row, column])
-        block = block.reshape(ROWS, COLUMNS)
-    elif ACCESS == "halves":
-        block = window.source.load([window.group, 0, row, column]).reshape(ROWS, COLUMNS)
-    elif ACCESS == "columns":
-        block = window.source.load([window.group, column, window.start + row])
-        block = block.reshape(COLUMNS, ROWS).T
-    else:
-        pointers, inside = _addresses(window, rows, row, column, COLUMNS)
+    if ACCESS == "pointer":
+        pointers, inside = _addresses(window, rows, row, column, COLUMNS, FLIP)
         block = tl.load(pointers, inside, other=0.0)
+    else:
+        if ACCESS == "ragged":
+            size = window.end - window.start
+            block = load_ragged(window.source, window.start, size, [row, column])
+        elif ACCESS == "rows":
+            block = window.source.load([window.group, window.start + row, column])
+            block = block.reshape(ROWS, COLUMNS)
+        elif ACCESS == "halves":
+            block = window.source.load([window.group, 0, row, column]).reshape(ROWS, COLUMNS)
+        else:
+            block = window.source.load([window.group, column, window.start + row])
+            block = block.reshape(COLUMNS, ROWS).T
+        if FLIP:
+            block = block.T
     return block
 
 
@@ -188,7 +203,7 @@ def store(window, row, column, block, ACCESS: tl.constexpr = POINTER):
     else:
         tl.static_assert(ACCESS == "pointer")
         rows = source_rows(window, row, block.shape[0])
-        pointers, inside = _addresses(window, rows, row, column, block.shape[1])
+        pointers, inside = _addresses(window, rows, row, column, block.shape[1], False)
         tl.store(pointers, narrow(block, window.source.dtype.element_ty), inside)
 
 
