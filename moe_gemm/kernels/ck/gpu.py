@@ -1,0 +1,28 @@
+"""All that this back end asks torch about the GPU."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Gpu(NamedTuple):
+    architecture: str
+    compute_units: int
+
+
+@cache
+def describe(device: torch.device) -> Gpu | None:
+    """None unless the device is an AMD GPU, which torch also calls "cuda"."""
+    if device.type != "cuda" or torch.version.hip is None:
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.gcnArchName.split(":")[0], properties.multi_processor_count)
+
+
+def stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream
+
+
+def capturing() -> bool:
+    return torch.cuda.is_current_stream_capturing()
