@@ -1,0 +1,85 @@
+// A persistent, warp-specialised grouped GEMM for Hopper: one warpgroup loads and two multiply.
+#include "bounds.cuh"
+#include "fused.cuh"
+#include "loader.cuh"
+#include "split.cuh"
+
+namespace moe {
+
+constexpr int kLoaderRegisters = kGathered == Operand::none ? 40 : 56;
+constexpr int kMathRegisters = (504 - kLoaderRegisters) / 2;
+
+INLINE void clear(Accumulator& d) {
+  CUTE_UNROLL
+  for (int i = 0; i < kOwnBlocks * kColumns / 2; ++i) (&d[0][0])[i] = 0;
+}
+
+INLINE void consume(Params const& p, int warpgroup) {
+  TileQueue queue;
+  Cursor<kStages> at;
+  SplitSum split;
+  Writer<kEpilogue> writer;
+  Accumulator d;
+  if (kPingpong && warpgroup == 1) pass_turn(warpgroup);
+  for (int turn = 0;; turn ^= 1) {
+    Tile const tile = queue.pop();
+    if (tile.group < 0) break;
+    if (kPingpong && turn != warpgroup) {
+      at.skip(tile.steps());
+      continue;
+    }
+    Affine affine;
+    affine.fetch(p, tile, warpgroup);
+    // WGMMA can start a sum by itself, but only a clear frees the registers for the epilogue before.
+    if (kEpilogue != Epilogue::store || !kDefers) clear(d);
+    if constexpr (kPingpong) await_turn(warpgroup);
+    auto const meanwhile = [&] { writer.meanwhile(p, tile, warpgroup); };
+    if ((kWgrad || kSplit > 1) && tile.depth == 0) {
+      if constexpr (kPingpong) pass_turn(warpgroup);
+      meanwhile();
+      clear(d);
+    } else {
+      fitted_mainloop(d, tile, warpgroup, at, meanwhile);
+    }
+    if constexpr (kSplit > 1) if (!split.reduce(d)) continue;
+    affine.apply(p, warpgroup, d);
+    writer.finish(p, tile, warpgroup, d);
+  }
+  writer.close(p, warpgroup);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) CLUSTER KERNEL_NAME(__grid_constant__ Params const p) {
+  if (threadIdx.x == 0) init_barriers();
+  if (threadIdx.x == 32) {
+    if (kGathered != Operand::a) cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(&p.a));
+    if (kGathered != Operand::b) cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(&p.b));
+  }
+  // The launch overlaps the kernel before. If that is the check, all earlier work is done already.
+  if (!p.follows_check) await_previous_kernel();
+  if constexpr (kWgrad) RaggedReduction::sort(p);
+  if constexpr (kCluster > 1) cute::cluster_sync();
+  else __syncthreads();
+
+  // Through a shuffle, the compiler knows that a warp agrees on these.
+  int const warp_index = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  if (warp_index < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+    if (warp_index == 0 || kGathered != Operand::none) produce(p, warp_index == 0);
+    if (!kWgrad && warp_index > 0) zero_tail(p);
+    if (warp_index == 0) {
+      if (p.follows_check) await_previous_kernel();
+      admit_next_kernel();
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+    consume(p, warp_index / 4 - 1);
+  }
+
+  // No block may leave while another can still reach its shared memory.
+  if constexpr (kCluster > 1) {
+    __syncwarp();
+    cute::cluster_sync();
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,84 @@
+// The kernel's argument, and a unit of its work.
+#pragma once
+
+#include "policy.cuh"
+
+namespace moe {
+
+struct alignas(64) TensorMap {
+  uint8_t opaque[128];
+};
+
+// A ragged map has the dimensions (feature, row, end, wrap). Row and end have the tensor's stride s,
+// and there are kRagged rows. Wrap has the stride 2^34 - s, so that at kRagged it takes kRagged rows
+// off the address, modulo 2^64. Row kRagged - n therefore begins the n rows before `end`, and the
+// hardware's bounds check cuts off the rest of the box. (A shifted base would be simpler, but TMA
+// touches the base for what is out of bounds.)
+constexpr int kRagged = 1 << 30;
+
+// kernels/cutlass/launch.py packs this.
+struct Params {
+  TensorMap a, b, out;  // out is h where the epilogue reads that
+  TensorMap extra[2];  // INT4's scales and zero points, or a wgrad's a and b in boxes of 16 tokens
+
+  void const* sizes;  // null: one group of all rows
+  uint8_t* out_base;
+  Out const* bias;
+  float const* row_scale;  // [groups, m]; null stands for ones
+  float const* column_scale;  // by token, or [groups, n] in a wgrad
+  int const* gather;
+  uint8_t const* gathered;
+  int const* a_members;  // where each group's operand lies, if the groups are scattered
+  int const* b_members;
+  uint8_t* h;
+  uint8_t* weighted;
+  float const* row_weights;
+  float* dots;
+  int64_t counter;  // which one hands out the tiles; 0: they are dealt out in turn
+
+  // In bytes.
+  int64_t out_group_stride;
+  uint32_t out_stride, gathered_stride, h_stride, weighted_stride;
+
+  int groups, tokens, slab;
+  int m, n, k;  // n only in a wgrad, k only in a gemm
+  int band;  // the most column tiles that run side by side
+  int wide_sizes, accumulate;
+  int follows_check;  // moe_check_sizes was launched just before
+  int zeroed_bytes;  // of each row of out that belongs to no group
+  float alpha, limit, up_offset;
+
+  INLINE int64_t raw_size(int group) const {
+    if (!sizes) return tokens;
+    return wide_sizes ? __ldg(static_cast<long long const*>(sizes) + group)
+                      : __ldg(static_cast<int const*>(sizes) + group);
+  }
+
+  // Clamped, so that bad sizes stay in bounds until the assertion stops the kernel.
+  INLINE uint32_t size(int group) const {
+    int64_t const raw = raw_size(group), most = slab ? slab : tokens;
+    return raw < 0 ? 0 : raw < most ? raw : most;
+  }
+};
+
+static_assert(sizeof(Params) == 832);
+
+struct alignas(16) Tile {
+  int group;  // negative: no more work
+  int start;  // the group's first token
+  int m, n, k;  // where the tile begins; tokens count from `start`
+  int width, depth;
+
+  INLINE int steps() const { return ceil_div(depth, kDepth); }
+
+  // A wgrad's last step stops at the group's last 16 tokens, unless it is the only one. 0: it is whole.
+  INLINE int last_parts() const { return kTransposedB && depth > kDepth ? ceil_div(depth, 16) % kParts : 0; }
+
+  // The first row of A in one of the tile's blocks.
+  INLINE int block_row(Params const& p, int block) const {
+    constexpr int kHalf = kPairsHalves ? kBlocks / 2 : kBlocks;
+    return m + block % kHalf * kBlock + block / kHalf * (p.m / 2);
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,157 @@
+"""Loads and launches kernels through the CUDA driver, at a few microseconds a call."""
+
+import ctypes
+import functools
+import itertools
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from cuda.bindings import driver as cu
+
+from moe_gemm.kernels.contract import BuildError
+from moe_gemm.kernels.cutlass.build import cubin
+from moe_gemm.kernels.cutlass.variant import Tile, Work, kernel_name
+
+THREADS = 384
+SHARED_BYTES = 227 * 1024
+
+# Params in csrc/cutlass/params.cuh: what changes with each call, then what a plan fixes.
+PARAMS = struct.Struct("128s128s128s128s128s13Q8x80s")
+CONSTANTS = struct.Struct("q4I11i3f")
+_COUNTER = struct.Struct("q")
+_COUNTER_OFFSET = PARAMS.size - CONSTANTS.size - _COUNTER.size
+_COUNTERS = 16384  # in tickets.cuh
+
+_ELEMENT_TYPES = {
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+    2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    8: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
+}
+
+
+class Layout(NamedTuple):
+    """A tensor map without its address, innermost dimension first."""
+
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    box: tuple[int, int]
+    swizzled: bool = True
+
+
+Encoder = Callable[[int], bytes]
+
+
+@functools.lru_cache(maxsize=512)
+def encoder(layout: Layout) -> Encoder:
+    """Returns a function from an address to its tensor map. The allocator reuses addresses."""
+    swizzles = cu.CUtensorMapSwizzle
+    element, rank = _ELEMENT_TYPES[layout.itemsize], len(layout.shape)
+    description = (
+        [cu.cuuint64_t(size) for size in layout.shape],
+        [cu.cuuint64_t(stride) for stride in layout.strides],
+        [cu.cuuint32_t(size) for size in (*layout.box, 1, 1, 1)[:rank]],
+        [cu.cuuint32_t(1)] * rank,
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        swizzles.CU_TENSOR_MAP_SWIZZLE_128B if layout.swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+    @functools.lru_cache(maxsize=256)
+    def encode(address: int) -> bytes:
+        tensor_map = _checked(cu.cuTensorMapEncodeTiled(element, rank, address, *description))
+        return ctypes.string_at(tensor_map.getPtr(), 128)
+
+    return encode
+
+
+class _Thread(threading.local):
+    """A thread's argument buffer: the driver reads it with the GIL released."""
+
+    def __init__(self) -> None:
+        self.params = ctypes.create_string_buffer(PARAMS.size)
+        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.params))
+        self.address = ctypes.addressof(self.pointers)
+        self.has_context = False
+
+
+_thread = _Thread()
+
+
+def arguments() -> ctypes.Array[ctypes.c_char]:
+    """The buffer that `Kernel.launch` passes on. Call this first: it readies the thread."""
+    if not _thread.has_context:
+        # Torch leaves a new thread, such as autograd's, with no context until it calls the runtime.
+        if not int(_checked(cu.cuCtxGetCurrent())):
+            device = _checked(cu.cuDeviceGet(torch.cuda.current_device()))
+            _checked(cu.cuCtxSetCurrent(_checked(cu.cuDevicePrimaryCtxRetain(device))))
+        _thread.has_context = True
+    return _thread.params
+
+
+class Kernel:
+    """One variant, loaded on the current device."""
+
+    def __init__(self, work: Work, tile: Tile, device: int) -> None:
+        binary = cubin(work, tile)
+        arguments()
+        try:
+            module = _checked(cu.cuModuleLoadData(binary))
+        except RuntimeError as error:
+            raise BuildError(f"the driver cannot load the compiled kernel: {error}") from error
+        self._product = _checked(cu.cuModuleGetFunction(module, kernel_name(work, tile).encode()))
+        self._check = _checked(cu.cuModuleGetFunction(module, b"moe_check_sizes"))
+        self._device = device
+        self._counters: dict[tuple[int, int], int] = {}
+        self._numbers = itertools.count(1)
+        shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(cu.cuFuncSetAttribute(self._product, shared, SHARED_BYTES))
+
+    def launch(self, blocks: int, check_sizes: bool, counted: bool) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        if counted:
+            _COUNTER.pack_into(_thread.params, _COUNTER_OFFSET, self._counter(stream))
+        check, product = _configurations(blocks, stream)
+        if check_sizes:
+            _checked(cu.cuLaunchKernelEx(check, self._check, _thread.address, 0))
+        _checked(cu.cuLaunchKernelEx(product, self._product, _thread.address, 0))
+
+    def _counter(self, stream: int) -> int:
+        """A tile counter that no launch beside this one uses, or 0 when all are taken."""
+        # A graph can be replayed on any stream, beside work on the one that captured it.
+        capture = 0
+        if torch.cuda.is_current_stream_capturing():
+            capture = int(cu.cuStreamGetCaptureInfo(stream)[2])
+        if (stream, capture) not in self._counters:
+            if (free := next(self._numbers)) >= _COUNTERS:
+                return 0
+            self._counters[stream, capture] = free
+        return self._counters[stream, capture]
+
+
+load = functools.cache(Kernel)
+
+
+@functools.lru_cache(maxsize=1024)
+def _configurations(blocks: int, stream: int) -> tuple[Any, Any]:
+    check, product = cu.CUlaunchConfig(), cu.CUlaunchConfig()
+    for config, grid, threads in ((check, 1, 32), (product, blocks, THREADS)):
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.hStream = cu.CUstream(stream)
+    overlap = cu.CUlaunchAttribute()
+    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    product.sharedMemBytes, product.attrs, product.numAttrs = SHARED_BYTES, [overlap], 1
+    return check, product
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise RuntimeError(f"CUDA error: {cu.cuGetErrorString(result[0])[1].decode()}")
+    return result[-1]
