@@ -110,6 +110,15 @@ def test_derivatives_of_activations(function):
     check(contract.Pointwise(maker.random(9, maker.n), p.out, p.epilogue))
 
 
+def test_a_failed_build_is_reported_as_one(monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(route, "Kernel", fail)
+    with pytest.raises(contract.BuildError, match="no space left"):
+        backend.plan(SMALL.route())
+
+
 def test_fp32_precision_follows_torch():
     before = torch.get_float32_matmul_precision()
     try:

@@ -1,12 +1,14 @@
 """The Triton back end: every problem, on NVIDIA GPUs from Ampere on and on AMD GPUs."""
 
+import subprocess
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from triton.errors import TritonError
 
 from moe_gemm.kernels import contract
-from moe_gemm.kernels.contract import Launch, Problem
+from moe_gemm.kernels.contract import BuildError, Launch, Problem
 from moe_gemm.kernels.triton import (
     combine,
     epilogue,
@@ -47,4 +49,8 @@ def plan(problem: Problem) -> Launch | str:
     if any(isinstance(field, torch.Tensor) and field.dtype == torch.float64 for field in problem):
         return "does not compute in float64"
     device = problem[0].device
-    return unavailable(device) or PLANNERS[type(problem)](problem, target_of(device))
+    try:
+        return unavailable(device) or PLANNERS[type(problem)](problem, target_of(device))
+    except (OSError, RuntimeError, subprocess.CalledProcessError, TritonError) as error:
+        # Triton needs a C compiler and a cache folder that it can write to.
+        raise BuildError(f"Triton failed: {error}") from error

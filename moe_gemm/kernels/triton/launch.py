@@ -78,21 +78,21 @@ class Kernel:
         scalars = [_scalar(name, arguments[name]) for name in names]
         self._values = [_map(scalar, lambda s: s.value) for scalar in scalars]
         self._descriptors = [(i, m) for i, m in enumerate(memory) if isinstance(m, Descriptor)]
-        self._run: Callable[..., None] | None = None
         self.shared = 0  # bytes
-        if target.backend != "interpreter":
-            types = [_memory_type(m, target) for m in memory] + [_map(s, _erase) for s in scalars]
-            self._compiled = build(function, target, tuple(types), num_warps, num_stages, maxnreg)
-            self.shared = self._compiled.metadata.shared
+        if target.backend == "interpreter":
+            return
+        types = [_memory_type(m, target) for m in memory] + [_map(s, _erase) for s in scalars]
+        compiled = build(function, target, tuple(types), num_warps, num_stages, maxnreg)
+        self.shared = compiled.metadata.shared
+        if target.device is not None and self.shared <= target.shared:
+            self._run = compiled[self._grid]
+            self._stream = triton.runtime.driver.active.get_current_stream
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         if self._target.backend == "interpreter":
             views = [t.view(torch.uint8) if _is_fp8(t) else t for t in tensors]  # type: ignore[union-attr]
             self._function[self._grid](*self._describe(views, views), *self._values)
             return
-        if self._run is None:  # loading needs the GPU, which compiling does not
-            self._stream = triton.runtime.driver.active.get_current_stream
-            self._run = self._compiled[self._grid]
         # Given a tensor rather than its address, Triton asks the driver about it.
         memory = [None if t is None else t.data_ptr() for t in tensors]
         if self._descriptors:

@@ -15,7 +15,7 @@ class Target(NamedTuple):
     arch: int | str  # 90, or "gfx942"
     sms: int
     shared: int  # bytes of shared memory that one program may use
-    device: int = 0  # a compiled kernel is loaded on one device
+    device: int | None = None  # that kernels are loaded on; None only compiles them
 
     @property
     def warp_size(self) -> int:
