@@ -163,16 +163,18 @@ def _plan_on(name: str, problem: Problem, solve: compose.Solve) -> Launch | str:
 def _plan_composed(
     backend: Backend, problem: Problem, rewrites: Sequence[compose.Rewrite], solve: compose.Solve
 ) -> Launch | str:
-    """Offers the problem as it is, then with one rewrite after another on top."""
+    """Offers the problem as it is, then under each set of rewrites, subsets first."""
     answer = backend.plan(problem)
     if isinstance(answer, Launch):
         if answer.verify is not None:
             answer.verify(_solve_on_reference)
         return answer
-    for index, rewrite in enumerate(rewrites):
+    for index, rewrite in reversed(list(enumerate(rewrites))):
         if (step := rewrite(problem)) is not None:
             inner = _plan_composed(backend, step.problem, rewrites[index + 1 :], solve)
-            return _wrap(rewrite, step.name, inner, solve) if isinstance(inner, Launch) else inner
+            if isinstance(inner, Launch):
+                return _wrap(rewrite, step.name, inner, solve)
+            answer = inner
     return answer
 
 

@@ -30,7 +30,10 @@ SHAPES = {
 }
 CASES = [
     *(f"large/{name}" for name in FAMILIES),
-    *(f"decode/{name}" for name in ("up_swiglu", "down_dgrad_swiglu", "fp8", "int4", "route")),
+    *(
+        f"decode/{name}"
+        for name in ("up_swiglu", "down_dgrad_swiglu", "fp8", "fp8_transposed", "int4", "route")
+    ),
     *(f"unaligned/{name}" for name in ("dgrad", "wgrad")),
 ]
 
@@ -43,14 +46,23 @@ def dump(kernel, option):
         return subprocess.check_output(command, text=True)
 
 
+def overlaps_steps(sass):
+    """Whether the loop goes on to its next step while MMAs still run."""
+    after_mmas = sass.rpartition("GMMA.")[2]
+    waits = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", after_mmas.partition(" BRA ")[0])
+    return bool(waits) and "0x0" not in waits
+
+
 def facts(kernel):
     hopper = kernel.metadata.target.arch == 90
+    sass = dump(kernel, "-sass") if hopper else ""
     code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
     return {
         "hash": kernel.hash,
         "shared": kernel.metadata.shared,
         "stack": int(re.search(r"STACK:(\d+)", dump(kernel, "-res-usage"))[1]) if hopper else None,
-        "overlaps_mmas": hopper and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in dump(kernel, "-sass"),
+        "overlaps_steps": overlaps_steps(sass),
+        "mma_reads_registers": bool(re.search(r"GMMA\S+ R\d+, R\d+, gdesc", sass)),
         "assertions": re.findall(r'tt\.assert [^"]*"([^"]*)"', kernel.asm["ttir"]),
         "instructions": sorted(set(re.findall(r"^\s*(?:@\S+ )?([a-z][\w.]+)", code, re.MULTILINE))),
     }

@@ -159,6 +159,7 @@ PRODUCTS = {
     "down_dgrad_gpt_oss": lambda m: m.down_dgrad(GPT_OSS),
     "fp32": lambda m: m._replace(dtype=torch.float32).gemm(),
     "fp8": lambda m: m.fp8_gemm(bias=m.random(m.groups, m.n)),
+    "fp8_transposed": lambda m: m.fp8_gemm(transposed=True),
     "fp8_wgrad": lambda m: m.fp8_wgrad(),
     "int4": lambda m: m.int4_gemm(shuffled=False, transposed=False),
     "int4_shuffled": lambda m: m.int4_gemm(shuffled=True, transposed=False, group_size=32),

@@ -28,10 +28,10 @@ def compiled(arch):
 
 
 def products(arch):
-    """The large ones. Where a fused activation backward is declined, the plain dgrad serves."""
+    """The large ones. Where a fusion is declined, the plain product serves."""
     for family in PRODUCTS:
         kernels = compiled(arch)[f"large/{family}"]
-        if kernels or not family.startswith("down_dgrad"):
+        if kernels or not family.startswith(("down_dgrad", "wgrad_")):
             yield family, kernels.get("_gemm") or kernels["_wgrad"]
 
 
@@ -79,7 +79,15 @@ def test_hopper_products_are_pipelined():
     for family, kernel in products("sm_90"):
         assert uses(kernel, "cp.async"), family
         if not family.startswith(("fp32", "fp8", "int4")):
-            assert kernel["overlaps_mmas"], family  # ptxas serialises them at a call, for one
+            assert kernel["overlaps_steps"], family  # ptxas serialises them at a call, for one
+
+
+def test_hopper_waits_for_mmas_that_read_registers():
+    """Otherwise the next step overwrites their operand, and the result depends on timing."""
+    kernels = [(case, k) for case, found in compiled("sm_90").items() for k in found.values()]
+    readers = [(case, kernel) for case, kernel in kernels if kernel["mma_reads_registers"]]
+    assert readers
+    assert not [case for case, kernel in readers if kernel["overlaps_steps"]]
 
 
 def test_hopper_kernels_keep_their_tiles_in_registers():

@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
@@ -54,7 +53,8 @@ def plan(problem: Gemm, target: Target) -> Launch | str:
         return "does not fuse an epilogue with INT4 weights"
     groups, n, k = len(p.weight), (p.weight if int4 is None else p.out).shape[1], p.x.shape[1]
     traits = mainloop.operand_traits(p.x.dtype, p.fast_accum, target)
-    traits["decoded"] |= int4 is not None
+    transposed_fp8 = p.x.itemsize == 1 and k > 1 and (p.x.stride(1), p.weight.stride(2)) != (1, 1)
+    traits["decoded"] |= int4 is not None or transposed_fp8
     work = Work(
         "store"
         if p.epilogue is None
@@ -141,9 +141,7 @@ def _build(work: Work, target: Target, p: Gemm, tile: Tile, precision: str) -> B
             x.access,
             weight.access,
             paired=paired,
-            precision=precision,
-            promote=min(tile.k, 128) if work.promoted else None,
-            fnuz=p.x.dtype == torch.float8_e4m3fnuz,
+            **mainloop.arithmetic(p.x.dtype, work, tile, precision, target),
             nibbles=nibbles,
             stages=tile.stages if work.decoded else None,
         ),

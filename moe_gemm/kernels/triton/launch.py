@@ -70,7 +70,6 @@ class Kernel:
         *,
         num_warps: int = 4,
         num_stages: int = 1,
-        maxnreg: int | None = None,
         **arguments: Any,
     ) -> None:
         self._function, self._target, self._grid = function, target, (programs, 1, 1)
@@ -82,7 +81,7 @@ class Kernel:
         if target.backend == "interpreter":
             return
         types = [_memory_type(m, target) for m in memory] + [_map(s, _erase) for s in scalars]
-        compiled = build(function, target, tuple(types), num_warps, num_stages, maxnreg)
+        compiled = build(function, target, tuple(types), num_warps, num_stages)
         self.shared = compiled.metadata.shared
         if target.device is not None and self.shared <= target.shared:
             self._run = compiled[self._grid]
@@ -112,7 +111,6 @@ def build(
     types: tuple[Any, ...],
     num_warps: int,
     num_stages: int,
-    maxnreg: int | None,
 ) -> CompiledKernel:
     leaves: dict[tuple[int, ...], Scalar] = {}
     for i, entry in enumerate(types):
@@ -132,7 +130,6 @@ def build(
     options = {
         "num_warps": num_warps,
         "num_stages": num_stages,
-        "maxnreg": maxnreg,
         "debug": True,  # keeps the kernels' own assertions,
         "sanitize_overflow": False,  # and adds none
     }

@@ -30,6 +30,7 @@ class Loop:
     precision: str = "ieee"
     promote: int | None = None  # FP8: terms after which the MMA's partial sums move to fp32
     fnuz: bool = False
+    drain: bool = False  # each step waits for its MMAs
     nibbles: Nibbles | None = None
     stages: int | None = None  # if given, loads that do not feed the MMA directly are pipelined too
 
@@ -44,6 +45,20 @@ def operand_traits(dtype: torch.dtype, fast_accum: bool, target: Target) -> dict
         "itemsize": 2 if widened else dtype.itemsize,
         "decoded": widened,
         "promoted": dtype == target.fp8 and target.capability == 90 and not fast_accum,
+    }
+
+
+def arithmetic(
+    dtype: torch.dtype, work: Work, tile: Tile, precision: str, target: Target
+) -> dict[str, Any]:
+    """The fields of `Loop` that say how blocks are multiplied."""
+    return {
+        "precision": precision,
+        "promote": min(tile.k, 128) if work.promoted else None,
+        "fnuz": dtype == torch.float8_e4m3fnuz,
+        # Hopper's MMAs read their first operand's registers while they run, and Triton 3.6 lets
+        # the next step's decoding or transposing overwrite them.
+        "drain": (work.decoded or precision == "tf32") and target.capability == 90,
     }
 
 
@@ -95,7 +110,6 @@ def product_kernel(function: Any, target: Target, tile: Tile) -> Callable[..., K
         target,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        maxnreg=tile.registers,
         TILE=tile,
     )
 
@@ -118,7 +132,10 @@ def _accumulate(total, a, b, TILE: tl.constexpr, LOOP: tl.constexpr):
         a, b = a.to(tl.float32), b.to(tl.float32)
     if TILE.swap:
         a, b = b, a
-    return tl.dot(a, b, total, input_precision=LOOP.precision, max_num_imprecise_acc=LOOP.promote)
+    total = tl.dot(a, b, total, input_precision=LOOP.precision, max_num_imprecise_acc=LOOP.promote)
+    if LOOP.drain:  # any use of the result makes the compiler wait for it
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, True, 1)
+    return total
 
 
 @triton.jit

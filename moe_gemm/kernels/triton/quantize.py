@@ -25,21 +25,16 @@ _HEIGHT = tl.constexpr(16)  # of the tiles that tell a row its group
 _CACHED_ROWS = 4096  # of an average group, up to which its strips stay in L2 between the two reads
 
 
-def row_block(width: int) -> tuple[int, int, int]:
+def _row_block(width: int) -> tuple[int, int, int]:
     """Rows, columns and warps. Long rows get large programs, so that few are open in the cache."""
     return (4, 512, 4) if width <= 1536 else (1, 2048, 4) if width <= 4096 else (1, 8192, 16)
-
-
-def strip_block() -> tuple[int, int, int]:
-    """Rows, columns and warps of a program that walks down a whole group."""
-    return 512, 32, 16
 
 
 def plan_rows(problem: QuantizeRows, target: Target) -> Launch:
     p, (rows, width) = problem, problem.out.shape
     hints = is_aligned(p.x) and is_aligned(p.out)
     x, out, fold = by_pointer(p.x, hints), by_pointer(p.out, hints), by_pointer(p.fold, hints)
-    height, step, warps = row_block(width)
+    height, step, warps = _row_block(width)
     schedule, programs, groups = None, triton.cdiv(rows, height), 1
     if p.sizes is not None and (p.fold is not None or p.slab):
         groups = len(p.sizes)
@@ -81,7 +76,7 @@ def plan_columns(problem: QuantizeColumns, target: Target) -> Launch:
     rows = len(p.x if p.gather is None else p.gather)
     x, out = by_pointer(p.x), by_pointer(p.out, ragged=False)
     scale = by_pointer(p.scale, hints=False)
-    height, columns, warps = strip_block()
+    height, columns, warps = TILE_ROWS.value, 64, 8
     programs = groups * triton.cdiv(width, columns)
 
     def largest(p: QuantizeColumns, peaks: torch.Tensor) -> GroupSum:
@@ -92,7 +87,7 @@ def plan_columns(problem: QuantizeColumns, target: Target) -> Launch:
         reduction = Reduction(
             largest(p, p.scale.new_empty(groups, width, device="meta")), target, True
         )
-        height, columns, warps = TILE_ROWS.value, 64, 4
+        warps = 4
         programs = max(groups, reduction.schedule.most_tiles) * triton.cdiv(width, columns)
     else:
         schedule = Schedule(target, p.sizes, groups, rows, p.slab, TILE_ROWS.value)

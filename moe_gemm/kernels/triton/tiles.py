@@ -24,7 +24,6 @@ class Tile:
     tma: bool = False
     persistent: bool = False  # one program a multiprocessor, which loads ahead into its next tile
     swap: bool = False  # computes the transpose, so that the weight is the MMA's first operand
-    registers: int | None = None  # a cap, to fit two programs on a multiprocessor
 
     @property
     def description(self) -> str:
@@ -43,7 +42,7 @@ class Work(NamedTuple):
     k: int
     itemsize: int  # of the operands as they are multiplied
     gathered: bool = False
-    decoded: bool = False  # the weight passes through registers: INT4, or FP8 without FP8 MMA
+    decoded: bool = False  # the weight passes through registers: INT4, or FP8 that no MMA takes
     promoted: bool = False  # FP8 with accurate accumulation
 
     @property
@@ -70,9 +69,11 @@ def choose(work: Work, target: Target) -> Tile | str:
         return Tile(64, 128, k, stages=2 if amd else 3, swap=work.decoded and not amd)
     if amd:
         return Tile(128, 128, k, warps=8 if work.decoded else 4, stages=2)
-    if work.decoded:
-        return Tile(128, 128, k, warps=8, swap=True)
-    if not target.has_tma or target.shared < 200_000:
+    roomy = target.has_tma and target.shared > 200_000
+    if work.decoded:  # each decoded block should meet many rows
+        tall = roomy and work.kind == "store" and work.m > 384 and not work.promoted
+        return Tile(256 if tall else 128, 128, k, warps=8, tma=tall, swap=True)
+    if not roomy:
         return Tile(128, 128, k, warps=8 if work.kind == "backward" else 4, chunk=64)
     return _large(work, k)
 
@@ -81,6 +82,10 @@ def _large(work: Work, k: int) -> Tile | str:
     """For Hopper and data-centre Blackwell."""
     if work.kind == "backward":  # nothing would overlap the epilogue's loads
         return "is faster with a large product's activation backward in a kernel of its own"
+    if work.gathered and (work.kind == "wgrad" or work.n >= 4096):
+        return "is faster on rows that were gathered beforehand, for a product this large"
+    if work.promoted and work.kind != "wgrad":  # FP8 groups are padded to one step of 128 only
+        return Tile(128, 128, 2 * k, 8, 3, tma=True, persistent=True)
     if work.promoted or work.n <= 128:
         return Tile(128, 128, k, 8, 4, tma=True, persistent=True)
     return Tile(128, 256, k, 8, 4, tma=True, persistent=True)
