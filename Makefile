@@ -13,9 +13,9 @@ train: .venv/.train
 test: .venv/.test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-# Builds every CK instance that a test reaches, where CI builds a short list.
+# Builds and tests every CK instance, which takes hours; CI builds a short list.
 test-ck: .venv/.test
-	.ci/install-rocm-toolchain
+	.ci/install-rocm-toolchain $(BIN)/python
 	CK_TESTS=all $(BIN)/python -m pytest -n 2 tests/ck $(ARGS)
 
 lint: .venv/.test

@@ -61,7 +61,7 @@ def compile_library(instance: Instance, architecture: str) -> bytes:
 
     def build() -> bytes:
         logging.getLogger(__name__).warning(
-            "moe_gemm is compiling a CK kernel (%s). This takes about a minute, once.", instance
+            "moe_gemm is compiling a CK kernel (%s). This takes a minute or two, once.", instance
         )
         with tempfile.TemporaryDirectory() as folder:
             library = Path(folder, "library.so")
