@@ -64,7 +64,8 @@ def choose(work: Work, target: Target) -> Tile | str:
         )
     few = work.groups * work.m * work.n < 128 * 128 * target.sms
     if work.itemsize == 4:
-        return Tile(64, 128, k, warps=8, stages=2 if amd else 3)
+        n = 128 if work.kind == "activate" else 64
+        return Tile(128, n, 16, warps=n // 16, stages=2 if amd else 3)
     if few:
         return Tile(64, 128, k, stages=2 if amd else 3, swap=work.decoded and not amd)
     if amd:
@@ -82,7 +83,8 @@ def _large(work: Work, k: int) -> Tile | str:
     """For Hopper and data-centre Blackwell."""
     if work.kind == "backward":  # nothing would overlap the epilogue's loads
         return "is faster with a large product's activation backward in a kernel of its own"
-    if work.gathered and (work.kind == "wgrad" or work.n >= 4096):
+    # A copy costs by the row, and gathering in the loads by the arithmetic done on that row.
+    if work.gathered and (min(work.m, work.n) > 768 if work.kind == "wgrad" else work.n >= 4096):
         return "is faster on rows that were gathered beforehand, for a product this large"
     if work.promoted and work.kind != "wgrad":  # FP8 groups are padded to one step of 128 only
         return Tile(128, 128, 2 * k, 8, 3, tma=True, persistent=True)
