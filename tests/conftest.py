@@ -48,6 +48,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not machine.ON_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        on_ck = hasattr(item, "callspec") and item.callspec.params.get("backend") == "ck"
+        if on_ck and "int4" in item.nodeid:
+            item.add_marker(pytest.mark.skip(reason="CK leaves INT4 to Triton"))
 
 
 def pytest_generate_tests(metafunc):

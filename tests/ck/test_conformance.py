@@ -2,20 +2,11 @@
 
 import inspect
 
-import pytest
-
 from tests.conformance import test_experts, test_faults, test_forms, test_fp8, test_products
 
 BACKENDS = ["ck"]
 
 fp8_wgrad = test_fp8.fp8_wgrad
-
-
-@pytest.fixture(autouse=True)
-def _no_int4(request):
-    if "int4" in request.node.name:
-        pytest.skip("INT4 goes to Triton")
-
 
 for _module in (test_products, test_faults, test_forms, test_experts, test_fp8):
     _topic = _module.__name__.rpartition(".")[2]

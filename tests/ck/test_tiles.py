@@ -5,13 +5,14 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import event, example, given, settings
 from hypothesis import strategies as st
 from torch import bfloat16, float32
 
 from moe_gemm.kernels.cache import cached_build
 from moe_gemm.kernels.ck import build
 from moe_gemm.kernels.ck.instances import LARGE, MEDIUM, SKINNY, SMALL, Instance, choose
+from moe_gemm.kernels.contract import FP8_ROW_ALIGNMENT
 from tests.ck import catalog, standin, toolchain
 from tests.ck.catalog import dgrad, fp8, fprop, wgrad
 
@@ -66,6 +67,7 @@ lengths = st.builds(
 
 
 @settings(max_examples=2000)
+@example(kind=(fprop(fp8, bfloat16), False), groups=None, shape=(3, 72, 4112), rows=3, num_sms=None)
 @given(
     kind=st.sampled_from(KINDS),
     groups=st.sampled_from([None, 1, 8, 256]),
@@ -76,10 +78,10 @@ lengths = st.builds(
 def test_ck_supports_each_group_of_every_choice(kind, groups, shape, rows, num_sms):
     (formats, ragged_k), (m, n, k) = kind, shape
     instance, workgroups, split = chosen(*kind, groups, *shape, num_sms=num_sms)
+    event(f"{instance[1:5]}, split: {split > 0}")
     assert 1 <= workgroups <= (num_sms or workgroups)
     if groups is not None and ragged_k:
-        k = rows * 128 if formats.dtype == fp8 else rows
-        assume(k <= shape[2])
+        k = min(k, rows * FP8_ROW_ALIGNMENT if formats.dtype == fp8 else rows)
     elif groups is not None:
         m = min(m, rows)
     for part in (split, k % split or split) if split else (k,):
