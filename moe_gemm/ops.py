@@ -6,11 +6,14 @@ from torch import Tensor
 from moe_gemm import arguments
 from moe_gemm.arguments import AnyWeight, Precision, Sizes
 from moe_gemm.operators import products
+from moe_gemm.operators.recording import every_time
+from moe_gemm.operators.replay import replayed
 from moe_gemm.quantized import Fp8Rows
 
 __all__ = ["dgrad", "fprop", "wgrad"]
 
 
+@replayed
 def fprop(
     x: Tensor | Fp8Rows,
     weight: AnyWeight,
@@ -26,6 +29,7 @@ def fprop(
     return _gemm(x, weight, group_sizes, False, out, precision, fast_accum, num_sms, backend)
 
 
+@replayed
 def dgrad(
     dy: Tensor,
     weight: AnyWeight,
@@ -42,6 +46,7 @@ def dgrad(
     return _gemm(dy, weight, group_sizes, True, out, precision, fast_accum, num_sms, backend)
 
 
+@replayed
 def wgrad(
     dy: Tensor,
     x: Tensor,
@@ -123,9 +128,14 @@ def _as_out(
         expected = " or ".join([str(dtype) for dtype in dict.fromkeys(dtypes)])
         raise TypeError(f"out must be {expected}, got {out.dtype}")
     if not torch.compiler.is_compiling():
-        _check_unshared(out, inputs)
-        torch.autograd.graph.increment_version(out)  # a kernel's writes are unknown to autograd
+        _claim(out, inputs)
     return _detached(out)
+
+
+@every_time
+def _claim(out: Tensor, inputs: tuple[Tensor, ...]) -> None:
+    _check_unshared(out, inputs)
+    torch.autograd.graph.increment_version(out)  # a kernel's writes are unknown to autograd
 
 
 def _check_unshared(out: Tensor, inputs: tuple[Tensor, ...]) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moe_gemm.kernels import int4
 from moe_gemm.operators import fp8
+from moe_gemm.operators.replay import by_fields
 
 Format = Literal["fp8", "int4"]
 Device = torch.device | str | int
@@ -59,6 +60,7 @@ class _RowScaled:
         return wide.mul_(self.scale.unsqueeze(-1)).to(dtype)
 
 
+@by_fields
 @dataclass(frozen=True, eq=False)
 class Fp8Rows(_RowScaled):
     """An activation that is already in FP8: `data` `[..., K]` with fp32 `scale` `[...]`.
@@ -67,6 +69,7 @@ class Fp8Rows(_RowScaled):
     """
 
 
+@by_fields
 @dataclass(frozen=True, eq=False)
 class Fp8Weight(_RowScaled):
     """FP8 `data` `[G,N,K]` or `[N,K]`, with one fp32 `scale` for each output feature.
@@ -79,6 +82,7 @@ class Fp8Weight(_RowScaled):
         _RowScaled.__post_init__(self)
 
 
+@by_fields
 @dataclass(frozen=True, eq=False)
 class Int4Weight:
     """`q * scale + zero`, with q in [-8, 7] and a scale and zero for each `group_size` inputs.

@@ -7,6 +7,7 @@ from torch import Tensor
 from moe_gemm import arguments
 from moe_gemm.autograd import routing
 from moe_gemm.kernels.contract import MAX_GROUPS
+from moe_gemm.operators.replay import replayed
 from moe_gemm.operators.routing import route as sort_slots
 
 
@@ -47,6 +48,7 @@ class Routing(NamedTuple):
         return rows
 
 
+@replayed
 def route(top_k_index: Tensor, num_experts: int, *, backend: str | None = None) -> Routing:
     """Sorts the slots of `top_k_index` `[T,k]` by expert, on its device.
 

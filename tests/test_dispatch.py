@@ -1,4 +1,4 @@
-"""Dispatch, composition and the repeat short cut, on stand-in back ends built on the reference."""
+"""Dispatch and composition, on stand-in back ends built on the reference."""
 
 import warnings
 
@@ -134,29 +134,6 @@ def test_a_failed_build_warns_once_and_falls_back_unless_named(plain, monkeypatc
         for rows in (5, 4):
             assert torch.equal(moe_gemm.ops.fprop(x[:rows], weight, [rows]), x[:rows] @ weight[0].T)
     assert ["no compiler" in str(warning.message) for warning in caught] == [True]
-
-
-def test_a_repeated_call_is_not_validated_again_and_uses_its_own_values(plain, monkeypatch):
-    def both(sizes):
-        tensors = integers(7, 8), integers(2, 4, 8), integers(2, 4)
-        return [
-            with_gradients(lambda x, w, b, s=s: moe_gemm.grouped_linear(x, w, s, b), *tensors)
-            for s in (sizes, torch.tensor(sizes))
-        ]
-
-    torch.testing.assert_close(*both([3, 4]), rtol=0, atol=0)
-    torch.testing.assert_close(*both([5, 1]), rtol=0, atol=0)
-    monkeypatch.setattr("moe_gemm.functional.products.as_weight", None)
-    with pytest.raises(ValueError, match="group_sizes must sum"):
-        moe_gemm.grouped_linear(
-            integers(7, 8), integers(2, 4, 8), torch.tensor([4, 7]), integers(2, 4)
-        )
-
-
-def test_a_repeated_dense_call_has_second_derivatives(plain):
-    tensors = [torch.randn(s, dtype=torch.float64).requires_grad_() for s in ((3, 4), (2, 4), (2,))]
-    assert torch.autograd.gradcheck(moe_gemm.linear, tensors)
-    assert torch.autograd.gradgradcheck(moe_gemm.linear, tensors)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)

@@ -1,10 +1,14 @@
 """What all the Functions share."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from moe_gemm.operators import recording
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:
@@ -15,6 +19,53 @@ def needs_graph(*tensors: Tensor | None) -> bool:
                 return True
     # A Function refuses forward-mode tangents, which a bare kernel would silently drop.
     return forward_ad._current_level >= 0
+
+
+def apply(function: Any, *args: Any) -> Tensor:
+    """`function.apply(*args)`, in a form that can be recorded.
+
+    A recording holds the forward's own steps, and then joins their result to the graph, so a replay
+    pays for autograd while the GPU is already at work.
+    """
+    recorder = recording.current()
+    if recorder is None:
+        return function.apply(*args)
+    ctx = _Context()
+    recorder.set_grad_enabled(False)
+    try:
+        out = function.forward(ctx, *args)
+    finally:
+        recorder.set_grad_enabled(True)
+    inputs = [arg if isinstance(arg, Tensor) and arg.requires_grad else None for arg in args]
+    return recorder.step(_joiner(function), *inputs, (out, ctx.saved, ctx.constants))
+
+
+class _Context:
+    """What a forward that goes through `apply` may use of its `ctx`."""
+
+    __slots__ = ("constants", "saved")
+    constants: Any
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved = tensors
+
+
+@functools.cache
+def _joiner(function: Any) -> Callable[..., Tensor]:
+    """Applies a twin of the Function, whose last argument is the outcome of the forward."""
+
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        out, saved, ctx.constants = args[-1]
+        ctx.save_for_backward(*saved)
+        return out
+
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *function.backward(ctx, gradient), None
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    twin = type(function.__name__, (torch.autograd.Function,), methods)
+    # Function.apply only adds handling for functorch, under which nothing is replayed.
+    return super(torch.autograd.Function, twin).apply  # type: ignore[arg-type, misc]
 
 
 def creates_graph() -> bool:

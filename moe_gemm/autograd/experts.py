@@ -1,19 +1,28 @@
 """The expert layer, fused and composed."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moe_gemm.autograd import routing
-from moe_gemm.autograd.common import MainGrad, creates_graph, needs_graph, packed_rows
+from moe_gemm.autograd.common import MainGrad, apply, creates_graph, needs_graph, packed_rows
 from moe_gemm.autograd.products import gemm
 from moe_gemm.kernels.activation import Activation, Gate
 from moe_gemm.operators import experts as fused
 from moe_gemm.operators.library import Options, Order, Weight, already_checked, is_eager
+from moe_gemm.operators.replay import by_value, replayed
 
 MainGrads = tuple[MainGrad | None, MainGrad | None]
+
+
+@by_value
+class _Settings(NamedTuple):
+    gate_up_packing: Sequence[int]
+    down_packing: Sequence[int]
+    activation: Activation
+    options: Options
 
 
 def experts(
@@ -34,10 +43,10 @@ def experts(
     trainable = x, order.weights, gate_up.data, down.data, *biases
     if not needs_graph(*trainable):
         return fused.experts(x, gate_up, down, order, False, *biases, activation, options)[0]
-    constants = gate_up.packing, down.packing, activation, options, main_grads
+    constants = _Settings(gate_up.packing, down.packing, activation, options), *main_grads
     indices = order.sizes, order.token, order.row, order.row_weights, order.ids
     scales = gate_up.scale, gate_up.zero, down.scale, down.zero
-    return _Experts.apply(constants, *trainable, *indices, *scales)
+    return apply(_Experts, constants, *trainable, *indices, *scales)
 
 
 def _composed(
@@ -64,12 +73,12 @@ def _composed(
     return y if order.row is None else routing.combine(y, order.row, order.weights, options.backend)
 
 
-def _unpack(constants: Any, tensors: Sequence[Any]) -> tuple[Tensor, Weight, Weight, Order]:
+def _unpack(settings: _Settings, tensors: Sequence[Any]) -> tuple[Tensor, Weight, Weight, Order]:
     x, weights, gate_up, down, _, _, sizes, token, row, row_weights, ids, *scales = tensors
     return (
         x,
-        Weight(gate_up, scales[0], scales[1], constants[0]),
-        Weight(down, scales[2], scales[3], constants[1]),
+        Weight(gate_up, scales[0], scales[1], settings.gate_up_packing),
+        Weight(down, scales[2], scales[3], settings.down_packing),
         Order(sizes, token, row, weights, row_weights, ids),
     )
 
@@ -79,33 +88,31 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, constants: Any, *tensors: Any) -> Tensor:
-        x, gate_up, down, order = _unpack(constants, tensors)
-        activation, options = constants[2:4]
-        biases = tensors[4], tensors[5]
-        out, h = fused.experts(x, gate_up, down, order, True, *biases, activation, options)
+        settings = constants[0]
+        rest = tensors[4], tensors[5], settings.activation, settings.options
+        out, h = fused.experts(*_unpack(settings, tensors), True, *rest)
         ctx.save_for_backward(h, *tensors)
         ctx.constants = constants
         return out
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        h, *tensors = ctx.saved_tensors
-        needs = tuple(ctx.needs_input_grad[1:7])
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:7]
         if creates_graph():
-            results = _differentiable_gradients(dy, needs, ctx.constants, tensors)
+            results = _differentiable_gradients(dy, needs, ctx.constants[0], saved[1:])
         else:
-            results = _fused_gradients(packed_rows(dy), needs, ctx.constants, tensors, h)
-        unused = [None] * (len(tensors) - len(needs))
+            results = _fused_gradients(dy, *ctx.constants, *needs, *saved)
+        unused = [None] * (len(saved) - 1 - len(needs))
         return None, *[results.pop(0) if needed else None for needed in needs], *unused
 
 
-def _fused_gradients(
-    dy: Tensor, needs: tuple[bool, ...], constants: Any, tensors: Sequence[Any], h: Tensor
-) -> list[Tensor]:
-    x, gate_up, down, order = _unpack(constants, tensors)
-    activation, options, main_grads = constants[2:]
-    options = already_checked(options)
-    arguments = dy, gate_up, down, order, needs, x, h, tensors[5], activation, options
+@replayed
+def _fused_gradients(dy: Tensor, settings: _Settings, *rest: Any) -> list[Tensor]:
+    """`rest` is flat, for a quick key: two MainGrads, six needs, h and the Function's tensors."""
+    main_grads, needs, h, tensors = rest[:2], rest[2:8], rest[8], rest[9:]
+    x, gate_up, down, order = _unpack(settings, tensors)
+    dy, options = packed_rows(dy), already_checked(settings.options)
+    arguments = dy, gate_up, down, order, needs, x, h, tensors[5], settings.activation, options
     if main_grads == (None, None) or not is_eager(*arguments):
         return list(fused.experts_backward(*arguments))
     buffers = [
@@ -120,10 +127,11 @@ def _fused_gradients(
 
 
 def _differentiable_gradients(
-    dy: Tensor, needs: tuple[bool, ...], constants: Any, tensors: Sequence[Any]
+    dy: Tensor, needs: tuple[bool, ...], settings: _Settings, tensors: Sequence[Any]
 ) -> list[Tensor]:
     # The router weights usually depend on x. Fresh views keep that path out of these derivatives.
     tensors = [t.view_as(t) if t is not None and t.requires_grad else t for t in tensors]
-    out = _composed(*_unpack(constants, tensors), tensors[4], tensors[5], *constants[2:4])
+    rest = tensors[4], tensors[5], settings.activation, settings.options
+    out = _composed(*_unpack(settings, tensors), *rest)
     inputs = [tensor for tensor, needed in zip(tensors, needs, strict=False) if needed]
     return list(torch.autograd.grad(out, inputs, dy, create_graph=True))

@@ -1,14 +1,15 @@
 """`gemm` and `wgrad`, whose derivatives of every order are made of the same two."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import MainGrad, needs_graph, packed_rows
+from moe_gemm.autograd.common import MainGrad, apply, needs_graph, packed_rows
 from moe_gemm.operators import products
 from moe_gemm.operators.library import Options, Weight, already_checked
+from moe_gemm.operators.replay import by_value, replayed
 
 
 def gemm(
@@ -23,7 +24,7 @@ def gemm(
 ) -> Tensor:
     """Each group's `x @ weight.T + bias`, or `x @ weight` if transposed."""
     if needs_graph(x, weight.data, bias):
-        return GemmFunction.apply(x, bias, *weight, x_scale, sizes, transposed, options, main_grad)
+        return apply(_Gemm, x, bias, *weight, x_scale, sizes, transposed, options, main_grad)
     return products.gemm(x, x_scale, weight, sizes, bias, transposed, options)
 
 
@@ -32,7 +33,7 @@ def wgrad(
 ) -> Tensor:
     """Each group's `dy.T @ x`."""
     if needs_graph(dy, x):
-        return _Wgrad.apply(dy, x, sizes, column_major, options)
+        return apply(_Wgrad, dy, x, sizes, column_major, options)
     return products.wgrad(dy, x, sizes, column_major, options)
 
 
@@ -43,7 +44,14 @@ def group_sum(dy: Tensor, sizes: Tensor | None, options: Options) -> Tensor:
     return products.group_sum(dy, sizes, options)
 
 
-class GemmFunction(torch.autograd.Function):
+@by_value
+class _Settings(NamedTuple):
+    packing: Sequence[int]
+    transposed: bool
+    options: Options
+
+
+class _Gemm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -60,29 +68,45 @@ class GemmFunction(torch.autograd.Function):
         main_grad: MainGrad | None,
     ) -> Tensor:
         ctx.save_for_backward(x if data.requires_grad else None, data, scale, zero, sizes)
-        ctx.constants = packing, transposed, already_checked(options), main_grad
+        ctx.constants = _Settings(packing, transposed, already_checked(options)), main_grad
         weight = Weight(data, scale, zero, packing)
         return products.gemm(x, x_scale, weight, sizes, bias, transposed, options)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, data, scale, zero, sizes = ctx.saved_tensors
-        packing, transposed, options, main_grad = ctx.constants
-        dy = packed_rows(dy)
-        dx = dbias = dweight = None
-        if ctx.needs_input_grad[0]:
-            weight = Weight(data, scale, zero, packing)
-            dx = gemm(dy, None, weight, sizes, None, not transposed, options)
-        if ctx.needs_input_grad[1]:
-            dbias = group_sum(dy, sizes, options)
-        if ctx.needs_input_grad[2]:
-            left, right = (x, dy) if transposed else (dy, x)
-            if main_grad is not None and (buffer := main_grad.buffer(data)) is not None:
-                products.wgrad_into(left, right, sizes, True, options, buffer)
-                dweight = main_grad.mark_added(data)
-            else:
-                dweight = wgrad(left, right, sizes, products.is_column_major(data), options)
-        return dx, dbias, dweight, None, None, None, None, None, None, None, None
+        results = _gradients(dy, *ctx.saved_tensors, *ctx.constants, *ctx.needs_input_grad[:3])
+        return *results, None, None, None, None, None, None, None, None
+
+
+@replayed
+def _gradients(
+    dy: Tensor,
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor | None,
+    zero: Tensor | None,
+    sizes: Tensor | None,
+    settings: _Settings,
+    main_grad: MainGrad | None,
+    *needs: bool,
+) -> tuple[Tensor | None, ...]:
+    """Those of x, the bias and the weight."""
+    packing, transposed, options = settings
+    dy = packed_rows(dy)
+    dx = dbias = dweight = None
+    if needs[0]:
+        weight = Weight(data, scale, zero, packing)
+        dx = gemm(dy, None, weight, sizes, None, not transposed, options)
+    if needs[1]:
+        dbias = group_sum(dy, sizes, options)
+    if needs[2]:
+        left, right = (x, dy) if transposed else (dy, x)
+        if main_grad is not None and (buffer := main_grad.buffer(data)) is not None:
+            products.wgrad_into(left, right, sizes, True, options, buffer)
+            dweight = main_grad.mark_added(data)
+        else:
+            dweight = wgrad(left, right, sizes, products.is_column_major(data), options)
+    return dx, dbias, dweight
 
 
 class _Wgrad(torch.autograd.Function):
@@ -91,7 +115,7 @@ class _Wgrad(torch.autograd.Function):
         ctx: Any, dy: Tensor, x: Tensor, sizes: Tensor | None, column_major: bool, options: Options
     ) -> Tensor:
         ctx.save_for_backward(dy, x, sizes)
-        ctx.options = options
+        ctx.constants = options
         return products.wgrad(dy, x, sizes, column_major, options)
 
     @staticmethod
@@ -100,7 +124,7 @@ class _Wgrad(torch.autograd.Function):
         weight = Weight(gradient if products.is_column_major(gradient) else gradient.contiguous())
         ddy = dx = None
         if ctx.needs_input_grad[0]:
-            ddy = gemm(x, None, weight, sizes, None, False, ctx.options)
+            ddy = gemm(x, None, weight, sizes, None, False, ctx.constants)
         if ctx.needs_input_grad[1]:
-            dx = gemm(dy, None, weight, sizes, None, True, ctx.options)
+            dx = gemm(dy, None, weight, sizes, None, True, ctx.constants)
         return ddy, dx, None, None, None

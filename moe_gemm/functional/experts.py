@@ -22,9 +22,11 @@ from moe_gemm.autograd.common import MainGrad, needs_graph
 from moe_gemm.autograd.experts import experts
 from moe_gemm.kernels.activation import Activation, Gate, resolve_activation
 from moe_gemm.operators.library import Order, Weight
+from moe_gemm.operators.replay import replayed
 from moe_gemm.operators.routing import route
 
 
+@replayed
 def moe_experts(
     x: Tensor,
     gate_up_proj: AnyWeight,
@@ -77,6 +79,7 @@ def moe_experts(
     )
 
 
+@replayed
 def grouped_mlp(
     x: Tensor,
     gate_up_proj: AnyWeight,

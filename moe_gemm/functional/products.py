@@ -17,15 +17,14 @@ from moe_gemm.arguments import (
     on_device,
     one_group,
 )
-from moe_gemm.autograd import repeats
 from moe_gemm.autograd.common import MainGrad
 from moe_gemm.autograd.products import gemm
-from moe_gemm.kernels import dispatch
-from moe_gemm.kernels.contract import Gemm
 from moe_gemm.operators.library import Options, Weight
+from moe_gemm.operators.replay import replayed
 from moe_gemm.quantized import Fp8Rows
 
 
+@replayed
 def grouped_linear(
     x: Tensor | Fp8Rows,
     weight: AnyWeight,
@@ -43,11 +42,6 @@ def grouped_linear(
     The groups are consecutive rows, given by their counts or, with `offsets`, by their cumulative
     ends. Rows past the last group are zero in the result and in x's gradient.
     """
-    key = None
-    if offsets is None and precision is None and group_sizes is not None:
-        key = repeats.describe(x, weight, group_sizes, bias, num_sms, backend)
-        if key is not None and (repeat := dispatch.cache.get(key)) is not None:
-            return repeat(x, weight, group_sizes, bias)
     x, x_scale, dtype = as_input("x", x)
     matrices = as_weight("weight", weight, x, dtype)
     check_rows("x", x, matrices.in_features)
@@ -58,12 +52,10 @@ def grouped_linear(
     name, values = ("group_sizes", group_sizes) if offsets is None else ("offsets", offsets)
     options = as_options(dtype, num_sms, backend, precision, fast_accum, on_device(values))
     sizes = as_sizes(name, values, matrices.data.shape[0], x, offsets is not None)
-    y = gemm(x, x_scale, matrices, sizes, bias, False, options, MainGrad.of(weight))
-    if key is not None and isinstance(group_sizes, Tensor):
-        repeats.remember(key, Gemm(x, matrices.data, group_sizes, y, bias, num_sms), options)
-    return y
+    return gemm(x, x_scale, matrices, sizes, bias, False, options, MainGrad.of(weight))
 
 
+@replayed
 def grouped_linear_padded(
     x: Tensor | Fp8Rows,
     weight: AnyWeight,
@@ -92,6 +84,7 @@ def grouped_linear_padded(
     return _on_last_dimension(x, x_scale, matrices, sizes, bias, options, MainGrad.of(weight))
 
 
+@replayed
 def linear(
     x: Tensor | Fp8Rows,
     weight: AnyWeight,
@@ -103,10 +96,6 @@ def linear(
     backend: str | None = None,
 ) -> Tensor:
     """`F.linear` for one `[N,K]` matrix that may be quantized: `[...,K]` to `[...,N]`."""
-    key = repeats.describe(x, weight, None, bias, num_sms, backend) if precision is None else None
-    if key is not None and (repeat := dispatch.cache.get(key)) is not None:
-        assert isinstance(weight, Tensor)
-        return repeat(x, weight.unsqueeze(0), None, None if bias is None else bias.unsqueeze(0))
     x, x_scale, dtype = as_input("x", x)
     matrix = as_weight("weight", weight, x, dtype, ndim=2)
     if x.ndim == 0:
@@ -114,11 +103,8 @@ def linear(
     bias = as_bias("bias", bias, matrix, dtype)
     bias = None if bias is None else bias.unsqueeze(0)
     options = as_options(dtype, num_sms, backend, precision, fast_accum)
-    matrix = one_group(matrix)
-    y = _on_last_dimension(x, x_scale, matrix, None, bias, options, MainGrad.of(weight))
-    if key is not None and x.ndim == 2:
-        repeats.remember(key, Gemm(x, matrix.data, None, y, bias, num_sms), options)
-    return y
+    main_grad = MainGrad.of(weight)
+    return _on_last_dimension(x, x_scale, one_group(matrix), None, bias, options, main_grad)
 
 
 def _on_last_dimension(

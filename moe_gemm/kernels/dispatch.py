@@ -17,6 +17,7 @@ from moe_gemm.kernels.contract import Backend, BuildError, Gemm, Launch, Problem
 BACKENDS = ("cutlass", "ck", "triton", "reference")
 
 _MAX_PLANS = 8192  # each new row count makes a plan, though it compiles nothing
+_BACKEND_VARIABLE = os.environ.encodekey("MOE_GEMM_BACKEND")
 _CONSTANTS = frozenset({int, bool, Activation})
 
 
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
     declined: dict[str, str]
 
 
-cache: dict[Any, Any] = {}  # launches by signature, and what callers have built on them
+cache: dict[Any, Any] = {}  # launches by signature, and the recordings of calls that make them
 _warned: set[str] = set()
 
 
@@ -48,13 +49,13 @@ def prepare(problem: Problem, backend: str | None) -> compose.Solve:
     launch = cache.get(key)
     if launch is None:
         launch = plan(problem, backend).launch.run
-        remember(key, launch, device)
+        remember(key, launch, device.type == "cuda")
     return launch
 
 
-def remember(key: Any, value: Any, device: torch.device) -> None:
+def remember(key: Any, value: Any, on_gpu: bool) -> None:
     """Adds to the cache, except during a capture, when a back end may decline what it can serve."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if on_gpu and torch.cuda.is_current_stream_capturing():
         return
     if len(cache) >= _MAX_PLANS:
         cache.clear()
@@ -69,7 +70,9 @@ def forget_plans() -> None:
 
 def default_backend() -> str | None:
     """The back end that the environment names."""
-    return os.environ.get("MOE_GEMM_BACKEND") or None
+    # For an unset name, `os.environ.get` raises and catches two exceptions.
+    name = os.environ._data.get(_BACKEND_VARIABLE)  # type: ignore[attr-defined]
+    return os.environ.decodevalue(name) if name else None
 
 
 def _signature(fields: tuple[Any, ...]) -> list[Any]:
@@ -120,6 +123,7 @@ def unavailable(name: str, device: torch.device) -> str | None:
         return f"it cannot be imported: {error}"
 
 
+@lru_cache
 def _load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"moe_gemm.kernels.{name}"))
 

@@ -14,7 +14,6 @@ from moe_gemm.kernels.contract import (
     GroupSum,
     RouterGrad,
 )
-from moe_gemm.kernels.dispatch import run
 from moe_gemm.operators.library import Options, Order, Weight, already_checked, operator
 from moe_gemm.operators.products import (
     gemm_problem,
@@ -22,6 +21,7 @@ from moe_gemm.operators.products import (
     new_weight_gradient,
     run_wgrad,
 )
+from moe_gemm.operators.recording import run
 from moe_gemm.operators.routing import accumulator_dtype
 
 

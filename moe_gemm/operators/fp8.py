@@ -13,8 +13,8 @@ from moe_gemm.kernels.contract import (
     Transpose,
     Wgrad,
 )
-from moe_gemm.kernels.dispatch import run
 from moe_gemm.operators.library import Options, Weight, operator
+from moe_gemm.operators.recording import run
 
 _ROW_BYTES = 16  # tensor maps need rows that start on this boundary
 

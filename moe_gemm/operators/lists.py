@@ -8,9 +8,9 @@ from torch import Tensor
 
 from moe_gemm.kernels.compose import members
 from moe_gemm.kernels.contract import Gemm, QuantizeRows, Scattered
-from moe_gemm.kernels.dispatch import run
 from moe_gemm.kernels.sizes import upload
 from moe_gemm.operators.library import Options, operator
+from moe_gemm.operators.recording import run
 
 _MAX_UNIT = 512  # the allocator's alignment; a larger unit would only make more plans
 

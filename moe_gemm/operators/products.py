@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from moe_gemm.kernels.contract import Activate, ActivateBackward, Gemm, GroupSum, Int4, Wgrad
-from moe_gemm.kernels.dispatch import run
 from moe_gemm.kernels.sizes import check_sizes, sizes_from_offsets, upload
 from moe_gemm.operators import fp8
 from moe_gemm.operators.library import Options, Weight, operator
+from moe_gemm.operators.recording import every_time, run
 
 
 def gemm_problem(
@@ -180,6 +180,7 @@ def _new_sizes(
     return torch.empty(values.shape, dtype=torch.int32, device=device)
 
 
+@every_time
 @operator(_new_sizes)
 def send_sizes(
     values: Tensor, rows: int, cumulative: bool, padded: bool, device: torch.device

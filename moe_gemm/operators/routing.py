@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from moe_gemm.kernels.contract import Combine, Route
-from moe_gemm.kernels.dispatch import run
 from moe_gemm.operators.library import operator
+from moe_gemm.operators.recording import run
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
