@@ -123,7 +123,6 @@ def unavailable(name: str, device: torch.device) -> str | None:
         return f"it cannot be imported: {error}"
 
 
-@lru_cache
 def _load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"moe_gemm.kernels.{name}"))
 

@@ -75,6 +75,8 @@ def replayed(function: Function) -> Function:
             torch._C._set_grad_enabled(grad_enabled)  # it is off during a Function's launches
             raise
 
+    # torch.compile limits the recompilations of each code object, so the functions share none.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(Function, call)
 
 
