@@ -15,7 +15,7 @@ import triton
 
 from moe_gemm.kernels.triton import PLANNERS, launch
 from moe_gemm.kernels.triton.target import Target
-from tests.triton.problems import FAMILIES, Maker
+from tests.support.problems import FAMILIES, Maker
 
 TARGETS = {
     "sm_80": Target("cuda", 80, sms=108, shared=166912),

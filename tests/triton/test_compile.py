@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import machine
+from tests.support.problems import PRODUCTS
 from tests.triton.compile import TARGETS
-from tests.triton.problems import PRODUCTS
 
 pytestmark = pytest.mark.skipif(machine.ON_GPU, reason="on a GPU, the other tests compile and run")
 MMA = {"sm_80": "mma.sync", "sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}

@@ -10,7 +10,7 @@ from moe_gemm.kernels.triton import mainloop, matrix, quantize, reduce, route, t
 from moe_gemm.kernels.triton.tiles import Tile
 from tests.support import machine
 from tests.support.memory import dirty_memory
-from tests.triton.problems import FAMILIES, OTHERS, PRODUCTS, Maker, assert_matches_reference
+from tests.support.problems import FAMILIES, OTHERS, PRODUCTS, Maker, assert_matches_reference
 
 SMALL = Maker((70, 0, 3), 5, 96, 80, machine.DEVICE)
 interpreted = pytest.mark.skipif(machine.ON_GPU, reason="needs the interpreter")

@@ -1,12 +1,13 @@
 // A persistent, warp-specialised grouped GEMM for Hopper: one warpgroup loads and two multiply.
 #include "bounds.cuh"
 #include "fused.cuh"
+#include "gather.cuh"
 #include "loader.cuh"
 #include "split.cuh"
 
 namespace moe {
 
-constexpr int kLoaderRegisters = kGathered == Operand::none ? 40 : 56;
+constexpr int kLoaderRegisters = kGathered == Operand::none || (!kWgrad && kColumns <= 96) ? 40 : 56;
 constexpr int kMathRegisters = (504 - kLoaderRegisters) / 2;
 
 INLINE void clear(Accumulator& d) {
@@ -29,11 +30,11 @@ INLINE void consume(Params const& p, int warpgroup) {
       continue;
     }
     Affine affine;
-    affine.fetch(p, tile, warpgroup);
+    if constexpr (!kPingpong) affine.fetch(p, tile, warpgroup);
     // WGMMA can start a sum by itself, but only a clear frees the registers for the epilogue before.
-    if (kEpilogue != Epilogue::store || !kDefers) clear(d);
+    if (!kDefers) clear(d);
     if constexpr (kPingpong) await_turn(warpgroup);
-    auto const meanwhile = [&] { writer.meanwhile(p, tile, warpgroup); };
+    auto const meanwhile = [&] { writer.resume(p, warpgroup); };
     if ((kWgrad || kSplit > 1) && tile.depth == 0) {
       if constexpr (kPingpong) pass_turn(warpgroup);
       meanwhile();
@@ -42,6 +43,7 @@ INLINE void consume(Params const& p, int warpgroup) {
       fitted_mainloop(d, tile, warpgroup, at, meanwhile);
     }
     if constexpr (kSplit > 1) if (!split.reduce(d)) continue;
+    if constexpr (kPingpong) affine.fetch(p, tile, warpgroup);
     affine.apply(p, warpgroup, d);
     writer.finish(p, tile, warpgroup, d);
   }
@@ -64,9 +66,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) CLUSTER KERNEL_NAME(__
   int const warp_index = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   if (warp_index < 4) {
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
-    if (warp_index == 0 || kGathered != Operand::none) produce(p, warp_index == 0);
-    if (!kWgrad && warp_index > 0) zero_tail(p);
-    if (warp_index == 0) {
+    if (warp_index > 0) {
+      if constexpr (kGathered != Operand::none) gather(p);
+      if constexpr (!kWgrad) zero_tail(p);
+    } else {
+      schedule_and_load(p);
       if (p.follows_check) await_previous_kernel();
       admit_next_kernel();
     }

@@ -1,7 +1,6 @@
-// The loading warpgroup, and its TMA loads in either major.
+// TMA loads, in either major.
 #pragma once
 
-#include "gather.cuh"
 #include "scheduler.cuh"
 
 namespace moe {
@@ -26,23 +25,14 @@ struct TmaStep {
   }
 
   // A 16-bit wgrad's operand: this step's tokens, in blocks of 64 features. Other groups' tokens arrive
-  // as zeros. Those cost as much as data, so a short step takes smaller boxes. Returns the bytes.
+  // as zeros. Each of the loads returns its bytes.
   template <Operand kOperand, int kCount>
-  INLINE int load_tokens(uint8_t* target, int feature) const {
-    constexpr bool kB = kOperand == Operand::b;
+  INLINE int load_tokens(TensorMap const& map, uint8_t* target, int feature) const {
     int const tokens = min(kDepth, tile.depth - k()), end = tile.start + k() + tokens;
-    int const parts = kSmallBoxes && tokens < kDepth ? tile.last_parts() : 0;
-    TensorMap const& map = parts ? p.extra[kB] : kB ? p.b : p.a;
-    int row = 0;
-    CUTE_NO_UNROLL
-    do {
-      CUTE_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        copy<kOperand>(map, i, target + i * kBlockBytes + row * kLine, feature + i * kBlock, kRagged - tokens + row, end,
-                       kRagged);
-      }
-    } while ((row += 16) < 16 * parts);
-    return kCount * (parts ? row * kLine : kBlockBytes);
+    CUTE_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      copy<kOperand>(map, i, target + i * kBlockBytes, feature + i * kBlock, kRagged - tokens, end, kRagged);
+    return kCount * kBlockBytes;
   }
 
   INLINE int load_a() const {
@@ -55,7 +45,7 @@ struct TmaStep {
         copy<a>(p.a, block, target, inner, outer / 16, a_member);
         CUTE_UNROLL
         for (int i = 0; i < 2; ++i)
-          copy<a>(p.extra[i], block, target + kNibbleBytes + i * kScaleBytes, outer, inner / kQuantGroup, tile.group);
+          copy<a>(p.int4[i], block, target + kNibbleBytes + i * kScaleBytes, outer, inner / kQuantGroup, tile.group);
       } else {
         copy<a>(p.a, block, target, inner + (kWgrad ? tile.start : 0), outer, kWgrad ? 0 : a_member);
       }
@@ -67,54 +57,48 @@ struct TmaStep {
     constexpr Operand b = Operand::b;
     int const end = (p.b_members ? 0 : tile.start) + tile.n + tile.width;
     CUTE_UNROLL
-    for (int column = 0; column < kColumns; column += kPiece) {
+    for (int column = 0; column < kColumns; column += kBox) {
       if (column >= tile.width) break;
       CUTE_UNROLL
       for (int slice = 0; slice < kSlices; ++slice) {
         uint8_t* target = to.b + slice * kSliceBBytes + column * kLine;
-        int const piece = column / kPiece + step, row = kRagged - tile.width + column;
+        int const piece = column / kBox + step, row = kRagged - tile.width + column;
         if constexpr (kWgrad) copy<b>(p.b, piece, target, tile.start + k(), tile.n + column, 0);
         else copy<b>(p.b, piece, target, k() + slice * kSlice, row, end, kRagged, b_member);
       }
     }
-    return ceil_div(tile.width, kPiece) * kPiece * kLine * kSlices;
+    return ceil_div(tile.width, kBox) * kBox * kLine * kSlices;
   }
 
   INLINE void issue() const {
     int bytes = 0;
-    if constexpr (kGathered != Operand::a) bytes += kTransposedB ? load_tokens<Operand::a, kBlocks>(to.a, tile.m) : load_a();
+    if constexpr (kGathered != Operand::a) bytes += kTransposedB ? load_tokens<Operand::a, kBlocks>(p.a, to.a, tile.m) : load_a();
     if constexpr (kGathered != Operand::b)
-      bytes += kTransposedB ? load_tokens<Operand::b, ceil_div(kColumns, kBlock)>(to.b, tile.n) : load_b();
+      bytes += kTransposedB ? load_tokens<Operand::b, ceil_div(kColumns, kBlock)>(p.b, to.b, tile.n) : load_b();
     full.arrive_and_expect_tx(bytes);
   }
 };
 
-// Warp 0 schedules and issues TMA. With a gather, all four warps run this.
-INLINE void produce(Params const& p, bool leads) {
+// The first warp's work.
+INLINE void schedule_and_load(Params const& p) {
   Scheduler scheduler;
   TileQueue queue;
   Cursor<kStages> at;
-  Gather gather;
-  for (Tickets tickets;; tickets.advance(p)) {
+  Tickets tickets;
+  for (;; tickets.advance(p)) {
     Tile const tile = scheduler.find(p, tickets);
-    if (leads) queue.push(tile);
+    queue.push(tile);
     if (tile.group < 0) break;
-    if constexpr (kGathered != Operand::none) gather.begin(p, tile);
     int const a_member = !kWgrad && p.a_members ? __ldg(p.a_members + tile.group) : tile.group;
     int const b_member = !kWgrad && p.b_members ? __ldg(p.b_members + tile.group) : 0;
     CUTE_NO_UNROLL
     for (int step = 0; step < tile.steps(); ++step, at.next()) {
-      if (leads) tickets.request(p, step, tile.steps());
-      Barrier& full = control().full[at.index];
+      tickets.request(p, step, tile.steps());
       control().empty[at.index].wait(at.phase ^ 1);
-      if (leads && cute::elect_one_sync()) TmaStep{p, tile, a_member, b_member, step, stage(at.index), full}.issue();
-      if constexpr (kGathered != Operand::none) {
-        gather.issue(p, tile, step, stage(at.index));
-        cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t const*>(&full));
-      }
+      if (cute::elect_one_sync()) TmaStep{p, tile, a_member, b_member, step, stage(at.index), control().full[at.index]}.issue();
     }
   }
-  if constexpr (kGathered != Operand::none) cute::cp_async_wait<0>();
+  scheduler.close(p, tickets);
 }
 
 }  // namespace moe

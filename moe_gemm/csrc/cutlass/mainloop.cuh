@@ -68,7 +68,7 @@ struct Step;
 
 template <int kWidth>
 struct Step<Mma::direct, kWidth> {
-  static constexpr bool kWaits = kEager;
+  static constexpr bool kWaits = false;
 
   static INLINE void issue(Accumulator& d, bool add, uint8_t const* a_tile, uint8_t const* b_tile, int part) {
     CUTE_UNROLL
@@ -82,7 +82,7 @@ struct Step<Mma::direct, kWidth> {
     CUTE_UNROLL
     for (int part = 0; part < kParts; ++part) issue(d, add || part, a_tile, b_tile, part);
     cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<kWaits ? 0 : 1>();
+    cute::warpgroup_wait<1>();
     release();
   }
 };
@@ -114,10 +114,11 @@ struct Step<Mma::promoted, kWidth> {
   }
 };
 
-// One batch of fragments is decoded while the batch before is multiplied.
+// One batch of fragments is decoded while the batch before is multiplied. A step ends with none in
+// flight: across a loop's back edge, ptxas may reuse a register that a WGMMA is still reading.
 template <int kWidth>
 struct Step<Mma::int4, kWidth> {
-  static constexpr bool kWaits = false;
+  static constexpr bool kWaits = true;
   static constexpr int kBatch = kSlices > 1 ? kParts : kParts / 2;
 
   template <class Release>
@@ -144,9 +145,10 @@ struct Step<Mma::int4, kWidth> {
         wgmma_registers<kWidth>(d[i % kOwnBlocks], add || part, fragments[i], b);
       }
       cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (first == 0) release();
+      if (first + kBatch < kSlices * kParts) cute::warpgroup_wait<1>();
     }
+    cute::warpgroup_wait<0>();
+    release();
   }
 };
 
@@ -154,8 +156,9 @@ struct Step<Mma::int4, kWidth> {
 template <int kWidth, class Meanwhile>
 INLINE void mainloop(Accumulator& d, Tile const& tile, int warpgroup, Cursor<kStages>& at, Meanwhile meanwhile) {
   Step<kMma, kWidth> mma;
-  int const short_parts = tile.last_parts();
-  int const steps = tile.steps() - (short_parts > 0), pause = kFused ? max(0, steps - 1 - kPauseStep) : min(steps - 1, kPauseStep);
+  // A wgrad's last step stops at the group's last 16 tokens, unless it is the only one.
+  int const short_parts = kTransposedB && tile.depth > kDepth ? ceil_div(tile.depth, 16) % kParts : 0;
+  int const steps = tile.steps() - (short_parts > 0), pause = min(steps - 1, 2);
   int const own = kPingpong ? 0 : warpgroup * kOwnBlocks * kBlockABytes;
   int step = 0, previous = 0;
   fence(d);

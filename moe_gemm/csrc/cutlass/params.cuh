@@ -18,8 +18,8 @@ constexpr int kRagged = 1 << 30;
 
 // kernels/cutlass/launch.py packs this.
 struct Params {
-  TensorMap a, b, out;  // out is h where the epilogue reads that
-  TensorMap extra[2];  // INT4's scales and zero points, or a wgrad's a and b in boxes of 16 tokens
+  TensorMap a, b, out;
+  TensorMap int4[2];  // scales and zero points
 
   void const* sizes;  // null: one group of all rows
   uint8_t* out_base;
@@ -70,9 +70,6 @@ struct alignas(16) Tile {
   int width, depth;
 
   INLINE int steps() const { return ceil_div(depth, kDepth); }
-
-  // A wgrad's last step stops at the group's last 16 tokens, unless it is the only one. 0: it is whole.
-  INLINE int last_parts() const { return kTransposedB && depth > kDepth ? ceil_div(depth, 16) % kParts : 0; }
 
   // The first row of A in one of the tile's blocks.
   INLINE int block_row(Params const& p, int block) const {

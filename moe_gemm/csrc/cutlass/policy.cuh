@@ -49,10 +49,14 @@ constexpr bool kTransposedB = kWgrad && !kFp8;  // transposed: the reduction is 
 // epilogue runs beside the other's mainloop. A team is the threads that work on one tile.
 constexpr int kWarpgroup = 128;
 constexpr int kThreads = 3 * kWarpgroup;
+constexpr int kGatherers = kWarpgroup - 32;  // the loading warpgroup, but for its first warp
 constexpr int kTeam = kPingpong ? kWarpgroup : 2 * kWarpgroup;
 constexpr int kBlock = 64;  // WGMMA's M
 constexpr int kBlocks = kRows / kBlock;
 constexpr int kOwnBlocks = kPingpong ? kBlocks : kBlocks / 2;
+
+// Whether part of a tile's store waits in registers for the next mainloop (see store.cuh).
+constexpr bool kDefers = kEpilogue == Epilogue::store && !kPingpong && kMma == Mma::direct && !(kFp8 && kWgrad);
 
 // A cluster either shares one operand between two tiles or splits one tile's reduction.
 constexpr int kSharers = kShared == Operand::none ? 1 : 2;

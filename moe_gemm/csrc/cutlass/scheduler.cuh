@@ -52,14 +52,13 @@ struct RaggedRows {
     tile_end = last(tile_end) + running_sum(column_tiles(size) * row_tiles(p), ~0u);
   }
 
+  INLINE void close(Params const& p, Tickets const& tickets) const { tickets.close(p, last(tile_end)); }
+
   INLINE Tile find(Params const& p, Tickets const& tickets) {
     uint32_t const index = tickets.index;
     Tile tile{-1};
     while (index >= last(tile_end)) {
-      if ((first_group += 32) >= p.groups) {
-        tickets.finish(p, last(tile_end));
-        return tile;
-      }
+      if ((first_group += 32) >= p.groups) return tile;
       read_groups(p);
     }
     int const owner = __popc(__ballot_sync(kAllLanes, index >= tile_end));
@@ -112,6 +111,8 @@ struct RaggedReduction {
     }
     return known_start < p.tokens ? known_start : p.tokens;
   }
+
+  INLINE void close(Params const&, Tickets const&) const {}
 
   INLINE Tile find(Params const& p, Tickets const& tickets) {
     uint32_t const back = tickets.clusters() - 1 - 2 * (blockIdx.x / kCluster);

@@ -39,8 +39,8 @@ struct Control {
   uint16_t order[kWgrad ? kSortedGroups : 1];
 };
 
-// Fused epilogues stage a chunk of tokens at a time; stores stage 64 x 64 units.
-constexpr int kChunk = cute::min(kColumns, kPingpong || kBlocks > 2 ? 32 : 64);
+// Fused epilogues stage a chunk of tokens, about four vectors a thread; stores stage 64 x 64 units.
+constexpr int kChunk = cute::min(kColumns, kTeam * 4 * 8 / kRows / 16 * 16);
 constexpr int kUnits = kOwnBlocks * ceil_div(kColumns, kBlock);
 constexpr int kLeastStaging = kFused ? kOwnBlocks * kChunk * kLine : kBlockBytes;  // a warpgroup's
 constexpr int kPartialBytes = kSplit > 1 ? kRows * kColumns * sizeof(float) : 0;
@@ -78,12 +78,12 @@ struct Cursor {
 INLINE void init_barriers() {
   Control& c = control();
   for (int i = 0; i < kStages; ++i) {
-    c.full[i].init(1 + (kGathered == Operand::none ? 0 : kWarpgroup));
+    c.full[i].init(1 + (kGathered == Operand::none ? 0 : kGatherers));
     c.empty[i].init(kSharers * kTeam / 32);
   }
   for (int i = 0; i < kTileSlots; ++i) {
     c.tile_full[i].init(1);
-    c.tile_empty[i].init(2 * kWarpgroup);
+    c.tile_empty[i].init(2 * kWarpgroup + (kGathered == Operand::none ? 0 : kGatherers));
   }
   for (int i = 0; i < kTicketSlots; ++i) c.ticket_full[i].init(1);
   if constexpr (kSplit > 1) {

@@ -7,7 +7,8 @@ namespace moe {
 
 INLINE int first_own_block(int warpgroup) { return kPingpong ? 0 : warpgroup * kOwnBlocks; }
 
-// FP8's scales and the bias. They are fetched before the mainloop, which hides the latency.
+// FP8's scales and the bias. They are fetched before the mainloop, which hides the latency, except in
+// ping-pong, which has time to spare but no registers.
 struct Affine {
   static constexpr int kColumnLoads = ceil_div(kColumns, kWarpgroup);
   float row_scale[kOwnBlocks][2], column_scale[kColumnLoads];
@@ -86,14 +87,14 @@ struct Rounded {
   }
 };
 
-// An epilogue has `meanwhile`, during a tile's mainloop, `finish`, after it, and `close`.
+// An epilogue has `finish`, after a tile's mainloop, `resume`, during the next one's, and `close`.
 template <Epilogue>
 struct Writer;
 
 template <>
 struct Writer<Epilogue::store> {
   // Units that find no free slot wait in registers until the next mainloop is under way, so that
-  // the tensor cores do not wait for memory. Ping-pong has no need.
+  // the tensor cores do not wait for memory. Ping-pong has no need, and some MMAs no room.
   static constexpr int kAtOnce = kDefers ? kUnitSlots : kUnits;
 
   Rounded rounded;
@@ -133,19 +134,19 @@ struct Writer<Epilogue::store> {
     write<0, kAtOnce>(p, warpgroup);
   }
 
-  INLINE void meanwhile(Params const& p, Tile const&, int warpgroup) {
+  INLINE void resume(Params const& p, int warpgroup) {
     write<kAtOnce, kUnits>(p, warpgroup);
     width = 0;
   }
 
   INLINE void close(Params const& p, int warpgroup) {
-    write<kAtOnce, kUnits>(p, warpgroup);
+    resume(p, warpgroup);
     cute::tma_store_wait<0>();
   }
 };
 
 struct FinishesAtOnce {
-  INLINE void meanwhile(Params const&, Tile const&, int) {}
+  INLINE void resume(Params const&, int) {}
   INLINE void close(Params const&, int) {}
 };
 

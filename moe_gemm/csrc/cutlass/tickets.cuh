@@ -19,7 +19,7 @@ struct Tickets {
   static INLINE uint32_t clusters() { return gridDim.x / kCluster; }
   static INLINE bool counted(Params const& p) { return !kWgrad && kSplit == 1 && p.counter > 0; }
 
-  // For the cluster's first warp, before each step: the round trips hide behind a tile's last steps.
+  // For the warp that loads, before each step: the round trips hide behind a tile's last steps.
   INLINE void request(Params const& p, int step, int steps) {
     if (!counted(p) || cluster_rank() > 0) return;
     // atomicAdd would be compiled to share its result with the warp, and so to wait for it here.
@@ -53,7 +53,7 @@ struct Tickets {
   }
 
   // Every tile draws one ticket, so the holder of the last knows that the counter is done with.
-  INLINE void finish(Params const& p, uint32_t tiles) const {
+  INLINE void close(Params const& p, uint32_t tiles) const {
     if (counted(p) && cluster_rank() == 0 && threadIdx.x == 0 && index == clusters() + tiles - 1) counters[p.counter] = 0;
   }
 };

@@ -34,7 +34,9 @@ def toolchain() -> Toolchain:
     try:
         version = _checked(nvrtc.nvrtcVersion())
         cutlass = metadata.distribution("nvidia-cutlass")
-        folders = {name: pathfinder.find_nvidia_header_directory(name) for name in ("cccl", "cudart")}
+        folders = {
+            name: pathfinder.find_nvidia_header_directory(name) for name in ("cccl", "cudart")
+        }
     except (ImportError, RuntimeError) as error:
         raise BuildError(f"NVRTC or the CUTLASS headers are missing: {error}") from error
     if missing := [name for name, folder in folders.items() if folder is None]:
@@ -54,7 +56,9 @@ def compile_variant(work: Work, tile: Tile) -> tuple[bytes, str]:
     """Returns the binary and the compiler's report of its registers and spills."""
     options = [text.encode() for text in (*FLAGS, *(f"-I{path}" for path in toolchain().includes))]
     source, variant = b'#include "kernel.cu"', header(work, tile).encode()
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(source, b"main.cu", 1, [variant], [b"variant.h"]))
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(source, b"main.cu", 1, [variant], [b"variant.h"])
+    )
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = bytearray(*_checked(nvrtc.nvrtcGetProgramLogSize(program)))

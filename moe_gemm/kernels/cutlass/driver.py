@@ -57,7 +57,9 @@ def encoder(layout: Layout) -> Encoder:
         [cu.cuuint32_t(size) for size in (*layout.box, 1, 1, 1)[:rank]],
         [cu.cuuint32_t(1)] * rank,
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        swizzles.CU_TENSOR_MAP_SWIZZLE_128B if layout.swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
+        swizzles.CU_TENSOR_MAP_SWIZZLE_128B
+        if layout.swizzled
+        else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE,
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

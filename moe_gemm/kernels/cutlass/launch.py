@@ -27,9 +27,7 @@ def gemm_launch(p: Gemm, work: Work, shape: Shape, choice: Choice) -> Callable[[
         a_map = _stacked(weight, BLOCK, p.weights.unit if p.weights else None)
     b_map = _ragged(p.x, tile.box, p.xs.unit if p.xs else 0) if p.gather is None else _unused
     h, weighted, _, _ = _epilogue_tensors(p)
-    reads_h = isinstance(p.epilogue, ActivateBackward)
-    mapped = h if reads_h else None if p.epilogue else p.out
-    out_map = _unused if mapped is None else _ragged(mapped, BLOCK)
+    out_map = _unused if p.epilogue else _ragged(p.out, BLOCK)
     check = p.check_sizes and p.sizes is not None
     constants = _constants(
         p,
@@ -40,7 +38,9 @@ def gemm_launch(p: Gemm, work: Work, shape: Shape, choice: Choice) -> Callable[[
         activation=p.epilogue.activation if p.epilogue else None,
     )
     pack, blocks = driver.PARAMS.pack_into, choice.blocks
-    plain = not (p.int4 or p.epilogue or p.xs or p.weights or p.gather is not None or p.x_scale is not None)
+    plain = not (
+        p.int4 or p.epilogue or p.xs or p.weights or p.gather is not None or p.x_scale is not None
+    )
 
     def run(p: Gemm) -> None:
         x, out, bias, sizes = p.x.data_ptr(), p.out.data_ptr(), _address(p.bias), _address(p.sizes)
@@ -49,10 +49,10 @@ def gemm_launch(p: Gemm, work: Work, shape: Shape, choice: Choice) -> Callable[[
         if not plain:
             if p.int4:
                 int4_maps = scale_map(p.int4.scale.data_ptr()), zero_map(p.int4.zero.data_ptr())
-            members = (group and group.offsets for group in (p.weights, p.xs))
+            members = (group.offsets if group else None for group in (p.weights, p.xs))
             tensors = p.weight_scale, p.x_scale, p.gather, p.x, *members, *_epilogue_tensors(p)
             extras = tuple(map(_address, tensors))
-        maps = a_map(p.weight.data_ptr()), b_map(x), out_map(extras[6] if reads_h else out)
+        maps = a_map(p.weight.data_ptr()), b_map(x), out_map(out)
         pack(buffer, 0, *maps, *int4_maps, sizes, out, bias, *extras, constants)
         kernel.launch(blocks, check, choice.counted)
 
@@ -63,17 +63,18 @@ def wgrad_launch(p: Wgrad, work: Work, shape: Shape, choice: Choice) -> Callable
     tile = choice.tile
     kernel = driver.load(work, tile, p.out.device.index)
     if work.transposed_a:
-        a_map, short_a_map, b_map, short_b_map = (
-            _unused if work.gathered == name else _ragged(operand, rows)
-            for name, operand in (("a", p.dy), ("b", p.x))
-            for rows in (BLOCK, 16)
-        )
+        a_map = _unused if work.gathered == "a" else _ragged(p.dy, BLOCK)
+        b_map = _unused if work.gathered == "b" else _ragged(p.x, BLOCK)
     else:
         a_map, b_map = _stacked(p.dy.mT[None], BLOCK), _stacked(p.x.mT[None], tile.box)
-        short_a_map = short_b_map = _unused
     out_map = _stacked(p.out, BLOCK) if work.epilogue == "store" else _unused
     gathers_dy = work.gathered == "a"
-    strides = p.out.stride(0) * p.out.itemsize, *map(_row_stride, (p.out, p.dy if gathers_dy else p.x)), 0, 0
+    strides = (
+        p.out.stride(0) * p.out.itemsize,
+        *map(_row_stride, (p.out, p.dy if gathers_dy else p.x)),
+        0,
+        0,
+    )
     constants = _constants(p, shape, choice, strides, accumulate=p.accumulate)
     check = p.check_sizes and p.sizes is not None
 
@@ -81,7 +82,7 @@ def wgrad_launch(p: Wgrad, work: Work, shape: Shape, choice: Choice) -> Callable
         dy, x, out = p.dy.data_ptr(), p.x.data_ptr(), p.out.data_ptr()
         gather = (_address(p.dy_gather), dy) if gathers_dy else (_address(p.x_gather), x)
         buffer = driver.arguments()
-        maps = a_map(dy), b_map(x), out_map(out), short_a_map(dy), short_b_map(x)
+        maps = a_map(dy), b_map(x), out_map(out), b"", b""
         pointers = _address(p.sizes), out, 0, _address(p.dy_scale), _address(p.x_scale), *gather
         driver.PARAMS.pack_into(buffer, 0, *maps, *pointers, *(0,) * 6, constants)
         kernel.launch(choice.blocks, check, False)
@@ -168,5 +169,7 @@ def _int4_maps(p: Gemm, shape: Shape, depth: int) -> tuple[Encoder, ...]:
     for t in (p.int4.scale, p.int4.zero):
         box = box_n, -(-box_k // p.int4.group_size)
         extent = n, t.shape[1], shape.groups
-        layouts.append(Layout(t.itemsize, extent, (_row_stride(t), _stride(t, 0)), box, swizzled=False))
+        layouts.append(
+            Layout(t.itemsize, extent, (_row_stride(t), _stride(t, 0)), box, swizzled=False)
+        )
     return tuple(map(encoder, layouts))

@@ -15,13 +15,19 @@ HALVES = (torch.bfloat16, torch.float16)
 def gemm_work(p: Gemm) -> Work | str:
     fp8 = p.x.dtype == FP8
     if not (fp8 or p.x.dtype in HALVES) or p.out.dtype not in HALVES:
-        return f"it multiplies bf16, fp16 or e4m3fn into 16 bits, not {p.x.dtype} into {p.out.dtype}"
+        return (
+            f"it multiplies bf16, fp16 or e4m3fn into 16 bits, not {p.x.dtype} into {p.out.dtype}"
+        )
     if p.int4 is None and p.weight.dtype != p.x.dtype:
         return f"x is {p.x.dtype} and the weight is {p.weight.dtype}"
     transposed = p.int4.transposed if p.int4 else p.weight.stride(2) != 1
     if transposed and fp8:
         return "FP8 needs a weight whose reduction dimension is contiguous"
-    matrices = {"x": p.x, "out": p.out, "weight": p.weight.mT if transposed and not p.int4 else p.weight}
+    matrices = {
+        "x": p.x,
+        "out": p.out,
+        "weight": p.weight.mT if transposed and not p.int4 else p.weight,
+    }
     vectors = {"bias": p.bias, "x_scale": p.x_scale, "weight_scale": p.weight_scale}
     work = Work("gemm", p.x.dtype, p.out.dtype, transposed, "none" if p.gather is None else "b")
     if fp8 and not p.fast_accum:
@@ -79,7 +85,11 @@ def _with_epilogue(work: Work, epilogue: Activate | ActivateBackward) -> Work:
 
 def _misfit(matrices: dict[str, Tensor], vectors: dict[str, Tensor | None]) -> str | None:
     for name, t in matrices.items():
-        strides = [stride * t.itemsize for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1]
+        strides = [
+            stride * t.itemsize
+            for size, stride in zip(t.shape, t.stride(), strict=True)
+            if size > 1
+        ]
         row_bytes = t.shape[-1] * t.itemsize
         if t.stride(-1) != 1 or any(n % 16 for n in (t.data_ptr(), row_bytes, *strides[:-1])):
             return (

@@ -1,8 +1,32 @@
-"""The cost model that picks a tile."""
+"""The few tiles that each kind of work can have, and the cost model that picks one."""
 
+import functools
 from typing import NamedTuple
 
 from moe_gemm.kernels.cutlass.variant import Tile, Work
+
+# Measured on an H100, in cycles of one multiprocessor.
+_L2_BYTES_PER_CYCLE = 38  # when all of them read
+_INLET_BYTES_PER_CYCLE = 58
+_DRAM_BYTES_PER_CYCLE = 1750  # of the whole GPU
+_LAUNCH_CYCLES = 8000
+_INT4_DECODE_CYCLES = 140  # of a 64 x 64 block
+_STEP_CYCLES = 400  # the least, however little a step holds
+_PINGPONG_WGRAD_CYCLES = 1000  # lost on each tile
+_SPLIT_CYCLES = 2000  # likewise
+_EPILOGUE_CYCLES = {
+    "store": 900,
+    "fp32": 6000,
+    "activate": 4000,
+    "activate_backward": 20000,
+}  # 128 x 256
+
+_BAND_COLUMNS = 3072  # of the tiles that run side by side; see place() in scheduler.cuh
+_LEAST_GAIN = 0.99  # for a later tile to replace an earlier one: close calls build no new kernel
+
+# A gather in the loads costs about a tenth of the product. One of its own costs the same when the
+# other operand has this many features, and less beyond.
+_SEPARATE_GATHER_FEATURES = 4608
 
 
 class Shape(NamedTuple):
@@ -16,40 +40,118 @@ class Choice(NamedTuple):
     tile: Tile
     blocks: int
     band: int
-    counted: bool
+    counted: bool  # whether a counter hands out the tiles
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+_NARROW, _SQUARE = Tile(128, 64, box=16), Tile(128, 128)
+_WIDE, _TALL = Tile(128, 256, shared="b"), Tile(256, 128, shared="a")
+_PINGPONG = Tile(128, 192, pingpong=True, shared="b")
+# Gathered rows cannot be multicast, so these tiles take few of them and share the other operand.
+_GATHERING = Tile(256, 96, pingpong=True, shared="a")
+_INT4_NARROW = Tile(128, 32, slices=4, box=16), Tile(128, 64, slices=2, box=16)
 
 
-def most_tiles(work: Work, shape: Shape, tile: Tile) -> int:
-    """The most tiles that any group sizes give, counted in clusters."""
-    rows = ceil_div(shape.m, tile.rows * (2 if tile.shared == "b" else 1))
-    width = tile.columns * (2 if tile.shared == "a" else 1)
-    if work.product == "wgrad":
-        return rows * shape.groups * ceil_div(shape.other, width)
-    groups = min(shape.groups, shape.tokens)
-    return rows * (groups + (shape.tokens - groups) // width)
-
-
-def fit(work: Work, shape: Shape, tile: Tile, sms: int, span: int = 3072) -> Choice:
-    blocks = min(sms // tile.cluster, most_tiles(work, shape, tile)) * tile.cluster
-    return Choice(tile, blocks, max(1, span // (tile.columns * (2 if tile.shared == "a" else 1))), span % 2 == 0)
+def candidates(work: Work) -> tuple[Tile, ...]:
+    """Every tile that may be built for this work."""
+    gathers_b, fused = work.gathered == "b", work.epilogue.startswith("activate")
+    if work.mma == "int4":
+        if gathers_b or fused:
+            return *_INT4_NARROW, _SQUARE
+        split = [tile._replace(split=2) for tile in _INT4_NARROW]
+        return *_INT4_NARROW, *split, _SQUARE, _WIDE._replace(width_step=32)
+    if work.mma == "promoted":  # two accumulators
+        return _NARROW, _SQUARE, _TALL
+    if work.product == "wgrad" and work.gathered != "none":
+        return _NARROW, _SQUARE, _TALL if gathers_b else _WIDE
+    if gathers_b:  # beside ping-pong's accumulator, erf and its derivative would spill
+        heavy = work.epilogue == "activate_backward" and work.function == "gelu"
+        return _NARROW, _SQUARE, _TALL if heavy else _GATHERING
+    if work.epilogue == "fp32":
+        return _NARROW, _SQUARE, _WIDE
+    return (_NARROW, _SQUARE, _PINGPONG) if fused else (_NARROW, _SQUARE, _WIDE, _PINGPONG)
 
 
 def choose(work: Work, shape: Shape, sms: int) -> Choice | str:
-    fused = work.epilogue.startswith("activate")
-    if work.mma == "int4":
-        tile = Tile(128, 256, shared="b", width_step=256)
-        if shape.tokens < 32 * shape.groups:
-            tile = Tile(128, 32, slices=4)
-    elif work.mma == "promoted":
-        tile = Tile(256, 128, shared="a")
-    elif work.product == "wgrad":
-        tile = Tile(128, 256, shared="a" if work.gathered == "b" else "b")
-    elif fused or work.gathered == "b":
-        tile = Tile(128, 192, pingpong=True, shared="a")
+    if work.gathered != "none" and shape.tokens >= 256 * shape.groups:
+        features = shape.other if work.gathered == "a" else shape.m
+        if features >= _SEPARATE_GATHER_FEATURES * work.input.itemsize // 2:
+            return "a separate gather is faster at this width"
+    # Token counts change at every step; to five bits, they repeat.
+    grain = 1 << max(0, shape.tokens.bit_length() - 5)
+    rough = shape._replace(tokens=_ceil_div(shape.tokens, grain) * grain)
+    return fit(work, shape, _fastest(candidates(work), work, rough, sms), sms)
+
+
+@functools.lru_cache(maxsize=4096)
+def _fastest(tiles: tuple[Tile, ...], work: Work, shape: Shape, sms: int) -> Tile:
+    best, *others = (tile for tile in tiles if tile.cluster <= sms)
+    least = cycles(work, shape, best, sms)
+    for tile in others:
+        if (cost := cycles(work, shape, tile, sms)) < _LEAST_GAIN * least:
+            best, least = tile, cost
+    return best
+
+
+def fit(work: Work, shape: Shape, tile: Tile, sms: int) -> Choice:
+    tiles, clusters = most_tiles(work, shape, tile), sms // tile.cluster
+    band = _BAND_COLUMNS // _cluster_shape(tile)[1]
+    counted = work.product == "gemm" and shape.groups > 1 and tiles > 2 * clusters
+    return Choice(tile, min(tiles, clusters) * tile.cluster, band, counted)
+
+
+def most_tiles(work: Work, shape: Shape, tile: Tile) -> int:
+    """The most tiles that any group sizes give, counting a cluster's as one."""
+    height, width = _cluster_shape(tile)
+    if work.product == "wgrad":
+        return _ceil_div(shape.m, height) * _ceil_div(shape.other, width) * shape.groups
+    groups = min(shape.groups, shape.tokens)
+    return _ceil_div(shape.m, height) * (groups + (shape.tokens - groups) // width)
+
+
+def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
+    """A rough time. Group sizes are on the device, so it takes them to scatter about their mean."""
+    groups = min(shape.groups, shape.tokens)
+    rows, ragged = shape.tokens / groups, groups > 1
+    height, span = _cluster_shape(tile)
+    depth = 128 // work.input.itemsize
+    if work.product == "wgrad":
+        columns: float = _ceil_div(shape.other, span)
+        width, steps, groups = float(tile.columns), rows / depth + 0.5, shape.groups
     else:
-        tile = Tile(128, 256, shared="b")
-    return fit(work, shape, tile._replace(shared="none") if sms < 2 else tile, sms)
+        columns = max(1, rows / span + 0.5) if ragged else _ceil_div(shape.tokens, span)
+        width = min(tile.columns, rows / columns * tile.columns / span + tile.width_step / 2)
+        steps = _ceil_div(shape.other, depth * tile.slices * tile.split) * tile.slices
+
+    tiles, clusters = groups * columns * _ceil_div(shape.m, height), sms // tile.cluster
+    weight_share = 0.27 if work.mma == "int4" else 1
+    a, b = 128 * weight_share * tile.rows, 128 * max(width, tile.box)  # bytes in a step
+    read = a / (1 + (tile.shared == "a")) + b / (1 + (tile.shared == "b"))
+    step = max(
+        tile.rows * width / 32,
+        read * min(1, tiles / clusters) / _L2_BYTES_PER_CYCLE,
+        (a + b) / _INLET_BYTES_PER_CYCLE,
+        _STEP_CYCLES / tile.slices,
+    )
+    if work.mma == "int4":  # half of the decoding hides behind the rest
+        decode = tile.rows / 64 * _INT4_DECODE_CYCLES
+        step = max(step + decode / 2, decode)
+    mainloop, epilogue = steps * step, _EPILOGUE_CYCLES[work.epilogue] * tile.rows * width / 32768
+    if tile.pingpong and work.product == "wgrad":
+        mainloop += _PINGPONG_WGRAD_CYCLES
+    if tile.split > 1:
+        epilogue += _SPLIT_CYCLES
+    each = max(mainloop, epilogue) if tile.pingpong else mainloop + epilogue
+
+    waves = max(1, tiles / clusters + 0.5) if ragged else _ceil_div(int(tiles), clusters)
+    weights = groups * shape.m * shape.other * work.input.itemsize * weight_share
+    # The two limits overlap, though not entirely.
+    busy = ((waves * each) ** 4 + (weights / _DRAM_BYTES_PER_CYCLE) ** 4) ** 0.25
+    return _LAUNCH_CYCLES + busy + (epilogue if tile.pingpong else 0)
+
+
+def _cluster_shape(tile: Tile) -> tuple[int, int]:
+    return tile.rows * (1 + (tile.shared == "b")), tile.columns * (1 + (tile.shared == "a"))
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

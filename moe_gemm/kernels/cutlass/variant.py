@@ -1,6 +1,5 @@
 """The compile-time choices that make one kernel. csrc/cutlass/policy.cuh gives their meaning."""
 
-import math
 from typing import Literal, NamedTuple
 
 import torch
@@ -38,24 +37,15 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     pingpong: bool = False
-    shared: Operand = "none"
-    split: int = 1
-    slices: int = 1
-    width_step: int = 16
-    defers: bool = True
-    pause: int = 2
-    eager: bool = False
-    piece: int = 64
-    small_boxes: bool = True
+    shared: Operand = "none"  # the operand that a pair of thread blocks has in common
+    split: int = 1  # thread blocks that share one tile's reduction
+    slices: int = 1  # in a pipeline step
+    width_step: int = 16  # of the mainloops that a gemm picks from
+    box: int = 64  # columns that one TMA load brings; those past a tile's width are skipped
 
     @property
     def cluster(self) -> int:
         return self.split if self.shared == "none" else 2
-
-    @property
-    def box(self) -> int:
-        """The columns that one TMA load brings. Those past a tile's width are skipped."""
-        return math.gcd(self.columns, self.piece)
 
     def __str__(self) -> str:
         words = [f"{self.rows}x{self.columns}", "ping-pong" if self.pingpong else "cooperative"]
@@ -93,11 +83,7 @@ def header(work: Work, tile: Tile) -> str:
         "Split": tile.split,
         "Slices": tile.slices,
         "WidthStep": tile.columns if work.product == "wgrad" else tile.width_step,
-        "Defers": tile.defers and not tile.pingpong and work.mma == "direct",
-        "Eager": tile.eager,
-        "Piece": tile.box,
-        "SmallBoxes": tile.small_boxes,
-        "PauseStep": tile.pause,
+        "Box": tile.box,
     }
     types = {"In": work.input, "Out": work.output, "Scale": work.scale}
     cluster = f"__cluster_dims__({tile.cluster}, 1, 1)" if tile.cluster > 1 else ""
