@@ -93,8 +93,9 @@ def _misfit(matrices: dict[str, Tensor], vectors: dict[str, Tensor | None]) -> s
         row_bytes = t.shape[-1] * t.itemsize
         if t.stride(-1) != 1 or any(n % 16 for n in (t.data_ptr(), row_bytes, *strides[:-1])):
             return (
-                f"TMA needs contiguous rows whose starts and lengths are multiples of 16 bytes, and {name} "
-                f"has shape {tuple(t.shape)}, strides {t.stride()} and storage offset {t.storage_offset()}"
+                "TMA needs contiguous rows whose starts and lengths are multiples of 16 bytes, "
+                f"and {name} has shape {tuple(t.shape)}, strides {t.stride()} "
+                f"and storage offset {t.storage_offset()}"
             )
         if name != "weight" and t.shape[-2] > 1 and t.stride(-2) * t.itemsize >= 2**32:
             return f"the rows of {name} are more than 4 GiB apart"
