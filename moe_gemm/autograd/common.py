@@ -73,6 +73,16 @@ def creates_graph() -> bool:
     return torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
+def in_memory(gradient: Tensor) -> Tensor:
+    """Writes out a gradient that autograd left implicit, since kernels read its address.
+
+    The second derivative of `abs` is zeros with no storage, and a conjugate's sign is only a flag.
+    """
+    if not torch.compiler.is_compiling() and (gradient._is_zerotensor() or gradient.is_neg()):
+        return gradient.clone()
+    return gradient
+
+
 def packed_rows(gradient: Tensor) -> Tensor:
     """Copies a broadcast or column-major gradient, which only the slow kernels could read."""
     if torch.compiler.is_compiling():  # a backward is traced before its strides are known

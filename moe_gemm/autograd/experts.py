@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from moe_gemm.autograd import routing
-from moe_gemm.autograd.common import MainGrad, apply, creates_graph, needs_graph, packed_rows
+from moe_gemm.autograd.common import (
+    MainGrad,
+    apply,
+    creates_graph,
+    in_memory,
+    needs_graph,
+    packed_rows,
+)
 from moe_gemm.autograd.products import gemm
 from moe_gemm.kernels.activation import Activation, Gate
 from moe_gemm.operators import experts as fused
@@ -97,7 +104,7 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:7]
+        dy, saved, needs = in_memory(dy), ctx.saved_tensors, ctx.needs_input_grad[1:7]
         if creates_graph():
             results = _differentiable_gradients(dy, needs, ctx.constants[0], saved[1:])
         else:

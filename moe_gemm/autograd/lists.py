@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import needs_graph, packed_rows
+from moe_gemm.autograd.common import in_memory, needs_graph, packed_rows
 from moe_gemm.autograd.products import gemm, group_sum, wgrad
 from moe_gemm.operators import lists, products
 from moe_gemm.operators.library import Options, Weight
@@ -52,7 +52,7 @@ class _GemmList(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         weight_scale, *tensors = ctx.saved_tensors
-        options, count, dy = ctx.options, len(ctx.rows), packed_rows(dy)
+        options, count, dy = ctx.options, len(ctx.rows), packed_rows(in_memory(dy))
         xs, weights, dys = tensors[:count], tensors[count:], dy.split_with_sizes(ctx.rows)
         results: list[Tensor | None] = [None] * (2 * count)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import MainGrad, apply, needs_graph, packed_rows
+from moe_gemm.autograd.common import MainGrad, apply, in_memory, needs_graph, packed_rows
 from moe_gemm.operators import products
 from moe_gemm.operators.library import Options, Weight, already_checked
 from moe_gemm.operators.replay import by_value, replayed
@@ -74,6 +74,7 @@ class _Gemm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        dy = in_memory(dy)
         results = _gradients(dy, *ctx.saved_tensors, *ctx.constants, *ctx.needs_input_grad[:3])
         return *results, None, None, None, None, None, None, None, None
 
@@ -121,6 +122,7 @@ class _Wgrad(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         dy, x, sizes = ctx.saved_tensors
+        gradient = in_memory(gradient)
         weight = Weight(gradient if products.is_column_major(gradient) else gradient.contiguous())
         ddy = dx = None
         if ctx.needs_input_grad[0]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import creates_graph, needs_graph
+from moe_gemm.autograd.common import creates_graph, in_memory, needs_graph
 from moe_gemm.operators import routing
 
 
@@ -51,7 +51,7 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         index, inverse = ctx.saved_tensors
-        return _move(gradient, inverse, index, ctx.backend), None, None, None
+        return _move(in_memory(gradient), inverse, index, ctx.backend), None, None, None
 
 
 class _Combine(torch.autograd.Function):
@@ -67,6 +67,7 @@ class _Combine(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         y, weights, row = ctx.saved_tensors
+        gradient = in_memory(gradient)
         backend, slots = ctx.backend, _slots(row, ctx.rows)
         tokens, flat_row = _tokens(slots, row), row.reshape(row.numel(), 1)
         if weights is None:
