@@ -28,6 +28,9 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 def check_tensor(name: str, value: Any) -> None:
     """Refuses anything but a local tensor."""
     if type(value) is Tensor or type(value) is Parameter:
+        # Kernels read memory, and would miss a sign that is only a flag.
+        if not torch.compiler.is_compiling() and value.is_neg():
+            raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         return
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from moe_gemm import arguments
 from moe_gemm.arguments import AnyWeight, Precision, Sizes
@@ -139,7 +140,7 @@ def _claim(out: Tensor, inputs: tuple[Tensor, ...]) -> None:
 
 
 def _check_unshared(out: Tensor, inputs: tuple[Tensor, ...]) -> None:
-    if type(out) is not Tensor or out.is_meta or out.numel() == 0:
+    if type(out) not in (Tensor, Parameter) or out.is_meta or out.numel() == 0:
         return
     if not out.is_contiguous():
         extent = 1
@@ -149,7 +150,7 @@ def _check_unshared(out: Tensor, inputs: tuple[Tensor, ...]) -> None:
             extent += stride * (size - 1)
     start = out.data_ptr()
     for tensor in inputs:
-        if type(tensor) is not Tensor or tensor.numel() == 0:
+        if type(tensor) not in (Tensor, Parameter) or tensor.numel() == 0:
             continue
         other = tensor.data_ptr()
         # Strided views of one buffer may interleave without sharing an element.

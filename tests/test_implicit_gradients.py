@@ -58,3 +58,13 @@ def test_implicit_gradients_are_written_out(name):
         (zero,) = torch.autograd.grad(y.sgn().sum(), x)  # sgn is the derivative of an L1 loss
     assert torch.equal(negated, expected)
     assert not zero.any()
+
+
+def test_a_lazily_negated_input_is_refused_even_after_its_plain_twin(device):
+    z = torch.randn(4, 8, dtype=torch.complex64, device=device)
+    weight = torch.randn(1, 8, 8, device=device)
+    sizes = torch.tensor([4], device=device)
+    for _ in range(4):
+        moe_gemm.grouped_linear(z.imag, weight, sizes)
+    with pytest.raises(ValueError, match="resolve_neg"):
+        moe_gemm.grouped_linear(z.conj().imag, weight, sizes)

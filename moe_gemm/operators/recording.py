@@ -22,6 +22,7 @@ _KEYED_PROPERTIES = "device dtype is_cpu is_cuda is_meta ndim requires_grad shap
 _KEYED_READS = frozenset(
     [getattr(Tensor, name).__get__ for name in _KEYED_PROPERTIES]
     + [Tensor.__len__, Tensor.dim, Tensor.is_contiguous, Tensor.numel, Tensor.size, Tensor.stride]
+    + [Tensor.is_neg]
 )
 _CONSTANTS = (int, float, str, slice, type(...), torch.dtype, torch.device, torch.memory_format)
 

@@ -76,7 +76,8 @@ def replayed(function: Function) -> Function:
             raise
 
     # torch.compile limits the recompilations of each code object, so the functions share none.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    wrapper: Any = call
+    wrapper.__code__ = wrapper.__code__.replace(co_name=function.__name__)
     return cast(Function, call)
 
 
@@ -100,6 +101,7 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> b
                     value.data_ptr() & 15,
                     value.device,
                     value.requires_grad,
+                    value.is_neg(),
                     hasattr(value, "grad_added_to_main_grad"),
                 )
             except RuntimeError:  # it has no strides or no storage

@@ -24,7 +24,9 @@ def check(problem):
 @pytest.mark.parametrize("family", PRODUCTS)
 def test_large_tiles(family, monkeypatch):
     if machine.ON_GPU:
-        maker = Maker((1500, 0, 1, 127, 2177, 640), 131, 1312, 1056, machine.DEVICE)
+        # A separate epilogue may leave anything in the rows of `a` that are in no group.
+        tail = 0 if family.startswith("down_dgrad") else 131
+        maker = Maker((1500, 0, 1, 127, 2177, 640), tail, 1312, 1056, machine.DEVICE)
     else:
         tile = Tile(32, 128, 64, chunk=64, band=2, tma=True, persistent=True)
         monkeypatch.setattr(tiles, "choose", lambda work, target: tile)

@@ -136,7 +136,20 @@ class Kernel:
         return self._counters[stream, capture]
 
 
-load = functools.cache(Kernel)
+def load(work: Work, tile: Tile, device: int) -> Kernel:
+    kernel = _load_once(work, tile, device)
+    if isinstance(kernel, str):
+        raise BuildError(kernel)
+    return kernel
+
+
+@functools.cache
+def _load_once(work: Work, tile: Tile, device: int) -> Kernel | str:
+    # A failure is kept too: each new row count would wait for the compiler again.
+    try:
+        return Kernel(work, tile, device)
+    except BuildError as error:
+        return str(error)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ BLOCK = 64
 LINE = 128
 RAGGED = 2**30  # params.cuh explains ragged maps
 _ANY = 2**31 - 1  # the extent of a dimension that the hardware need not bound
+_NO_EXTRAS: tuple[int, ...] = (0,) * 10  # the pointers that a plain gemm leaves null
 
 
 def gemm_launch(p: Gemm, work: Work, shape: Shape, choice: Choice) -> Callable[[Gemm], None]:
@@ -45,7 +46,7 @@ def gemm_launch(p: Gemm, work: Work, shape: Shape, choice: Choice) -> Callable[[
     def run(p: Gemm) -> None:
         x, out, bias, sizes = p.x.data_ptr(), p.out.data_ptr(), _address(p.bias), _address(p.sizes)
         buffer = driver.arguments()
-        int4_maps, extras = (b"", b""), (0,) * 10
+        int4_maps, extras = (b"", b""), _NO_EXTRAS
         if not plain:
             if p.int4:
                 int4_maps = scale_map(p.int4.scale.data_ptr()), zero_map(p.int4.zero.data_ptr())
