@@ -114,8 +114,8 @@ class Measurement:
     def _take_turns(self) -> None:
         clock = _host_time if self.case.clock == "host" else _device_time
         times: dict[str, list[float]] = {name: [] for name in self.calls}
-        for turn in range(-1, self.repeats):  # the first turn warms the allocator
-            fastest = min((min(t) for t in times.values() if t), default=0)
+        for turn in range(-WARM_TURNS, self.repeats):
+            fastest = min((min(t) for n, t in times.items() if t and n != "dense"), default=0)
             for name, call in list(self.calls.items()):
                 if turn >= FEW_REPEATS and min(times[name]) > FAR_BEHIND * fastest:
                     continue
