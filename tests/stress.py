@@ -3,7 +3,9 @@
 For memory and race checks, give each tensor an allocation of its own:
 
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck \\
-        python -m tests.stress --part sanitizer
+        --report-api-errors no python -m tests.stress --part sanitizer
+
+API errors are left out because cuda-bindings probes the driver for functions that it may lack.
 """
 
 import argparse
@@ -177,6 +179,7 @@ def changing_token_counts(args):
         checks.evaluate(partial(cases.moe_experts, index[:tokens]), tensors | cut, dy[:tokens])
 
     def memory():
+        time.sleep(0.1)  # autograd's thread holds the last gradients until it gets the GIL
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return torch.cuda.memory_allocated(), torch.cuda.memory_reserved(), host
 

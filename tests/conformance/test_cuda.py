@@ -114,10 +114,12 @@ def test_a_new_row_count_builds_and_times_nothing(backend, half, entry):
 
 
 def peak_beyond_results(case, frozen=()):
-    case.run(frozen)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    results = sum(tensor.nbytes for tensor in case.run(frozen).values())
+    # Autograd's own thread would hold the results until it next got the GIL.
+    with torch.autograd.set_multithreading_enabled(False):
+        case.run(frozen)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        results = sum(tensor.nbytes for tensor in case.run(frozen).values())
     assert torch.cuda.memory_allocated() <= before + 2**16, "something was kept"
     return torch.cuda.max_memory_allocated() - before - results
 

@@ -18,6 +18,7 @@ Result = dict[str, Any]
 SAMPLED_ROWS = 509
 FLUSH_BYTES = 256 * 2**20
 HOST_CALLS = 100  # few enough that the launch queue never fills
+WARM_TURNS = 3  # for the allocator, and for a repeated call to be recorded
 # A contender this many times slower than the fastest gets only this many timings.
 FAR_BEHIND, FEW_REPEATS = 5, 3
 

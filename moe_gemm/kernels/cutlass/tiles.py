@@ -14,6 +14,7 @@ _INT4_DECODE_CYCLES = 140  # of a 64 x 64 block
 _STEP_CYCLES = 400  # the least, however little a step holds
 _PINGPONG_WGRAD_CYCLES = 1000  # lost on each tile
 _SPLIT_CYCLES = 2000  # likewise
+_LONE_TILE_SLOWDOWN = 1.35  # in ping-pong, whose second warpgroup then idles
 _EPILOGUE_CYCLES = {
     "store": 900,
     "fp32": 6000,
@@ -138,6 +139,8 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
     mainloop, epilogue = steps * step, _EPILOGUE_CYCLES[work.epilogue] * tile.rows * width / 32768
     if tile.pingpong and work.product == "wgrad":
         mainloop += _PINGPONG_WGRAD_CYCLES
+    if tile.pingpong and tiles <= clusters:
+        mainloop *= _LONE_TILE_SLOWDOWN
     if tile.split > 1:
         epilogue += _SPLIT_CYCLES
     each = max(mainloop, epilogue) if tile.pingpong else mainloop + epilogue
