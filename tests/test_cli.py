@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,8 @@ from moe_gemm import cli
 from moe_gemm.cli.bench import suites, targets
 from moe_gemm.cli.bench.data import SMALL
 from moe_gemm.cli.bench.harness import Case, Measurement
-from moe_gemm.kernels import dispatch
+from moe_gemm.kernels import cutlass, dispatch
+from moe_gemm.kernels.ck import build, gpu
 from tests.support import machine
 
 on_cpu = pytest.mark.skipif(machine.ON_GPU, reason="on a GPU, run the command itself")
@@ -33,13 +35,35 @@ def layer_row(**results):
     return {"table": "layer.step", "labels": {"workload": "mixtral-8x7b"}, "results": results}
 
 
-def test_info_says_why_a_back_end_is_missing(capsys):
+def back_ends(capsys):
+    """What `info` says of each."""
     assert cli.main(["info"]) == 0
     lines = capsys.readouterr().out.splitlines()
-    states = {line.split()[2]: line.split()[3:] for line in lines if line.startswith("back end")}
-    assert states["reference"] == ["available"]
-    verdict, *reason = states["cutlass" if torch.version.hip else "ck"]
-    assert verdict == "unavailable:" and reason
+    return dict(line.split(maxsplit=3)[2:] for line in lines if line.startswith("back end"))
+
+
+def test_info_says_why_a_back_end_is_missing(capsys):
+    states = back_ends(capsys)
+    assert states["reference"] == "available"
+    assert states["cutlass" if torch.version.hip else "ck"].startswith("unavailable: it needs")
+
+
+def test_info_names_each_missing_part_of_rocm(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu, "describe", lambda device: gpu.Gpu("gfx942", 304))
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    for part in (tmp_path / build._COMPILER, tmp_path / build._CK_HEADER):
+        assert back_ends(capsys)["ck"].startswith(f"unavailable: {part} is missing")
+        part.parent.mkdir(parents=True)
+        part.touch()
+    assert back_ends(capsys)["ck"] == "available"
+
+
+def test_info_names_a_missing_cutlass_toolchain(capsys, monkeypatch):
+    monkeypatch.setattr(cutlass, "unavailable", lambda device: None)
+    monkeypatch.delitem(sys.modules, "moe_gemm.kernels.cutlass.build", raising=False)
+    monkeypatch.setitem(sys.modules, "cuda", None)
+    state = back_ends(capsys)["cutlass"]
+    assert state.startswith("unavailable:") and "cuda" in state
 
 
 @on_cpu

@@ -21,6 +21,7 @@ _failed: dict[Instance, str] = {}
 
 
 def unavailable(device: torch.device) -> str | None:
+    """Why no kernel can run on this device. A missing ROCm is `plan`'s BuildError."""
     found = gpu.describe(device)
     if found is None:
         return "it needs an AMD GPU and a ROCm build of torch"
