@@ -181,9 +181,7 @@ def quantize(
     check_group_size(group_size)
     check_matrices("weight", weight)
     check_dtype("weight", weight.dtype, FLOAT_DTYPES)
-    target = weight.device if device is None else torch.device(device)
-    if weight.is_meta and target.type != "meta":
-        raise ValueError(f"weight is on the meta device: it has no values to put on {target}")
+    target = check_target("weight", weight, device)
     result = _empty(weight.shape, format, group_size, weight.dtype, target)
     if target.type == "meta":
         return result
@@ -263,6 +261,14 @@ def check_format(format: str) -> None:
 def check_group_size(group_size: int) -> None:
     if not isinstance(group_size, int) or group_size not in int4.GROUP_SIZES:
         raise ValueError(f"group_size must be one of {int4.GROUP_SIZES}, got {group_size!r}")
+
+
+def check_target(name: str, weight: Tensor, device: Device | None) -> torch.device:
+    """Returns the device on which the weight is to be quantized."""
+    target = weight.device if device is None else torch.device(device)
+    if weight.is_meta and target.type != "meta":
+        raise ValueError(f"{name} is on the meta device: it has no values to put on {target}")
+    return target
 
 
 def _blocks(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:

@@ -4,12 +4,16 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_gemm.integrations.gates import activation_of
-from moe_gemm.layers.products import apply_experts
+from moe_gemm.layers.packed import PackedWeight
+from moe_gemm.layers.products import Adapter, apply_experts
 
 __all__ = ["activation_of", "experts_forward", "register"]
+
+# What transformers' use_experts_implementation sets on a module.
+_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 
 
 def register(
@@ -33,6 +37,10 @@ def register(
     ALL_EXPERTS_FUNCTIONS.register(name, forward)
 
 
+def is_experts(module: nn.Module) -> bool:
+    return all(hasattr(module, flag) for flag in _FLAGS)
+
+
 def bind_forward(module: Any) -> None:
     """Makes one experts module run `experts_forward`, with the options it has from `register`.
 
@@ -46,6 +54,42 @@ def bind_forward(module: Any) -> None:
     # Accelerate's device hooks keep the forward that they wrap under another name.
     name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
     setattr(module, name, functools.partial(experts_forward, module, **options))
+
+
+@functools.cache
+def guard_save_pretrained() -> None:
+    """Makes `save_pretrained` refuse models whose experts are quantized or have adapters.
+
+    `from_pretrained` would drop the adapters and give quantized experts random weights. The class
+    is wrapped, since a caller may convert one layer, from which its model cannot be reached.
+    """
+    from transformers import PreTrainedModel
+
+    save = PreTrainedModel.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        _check_savable(self)
+        return save(self, *args, **kwargs)
+
+    PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _check_savable(model: nn.Module) -> None:
+    parts = {type(part) for m in model.modules() if is_experts(m) for part in m.modules()}
+    if PackedWeight in parts:
+        raise ValueError(
+            "save_pretrained cannot store experts from quantize_experts: from_pretrained would "
+            "give them random weights. Use torch.save(model.state_dict(), path), and load that "
+            "into a model converted in the same way; or save only the adapters, if it has any, "
+            "with moe_gemm.save_lora(model, directory). In a Trainer, override save_model"
+        )
+    if Adapter in parts:
+        raise ValueError(
+            "save_pretrained cannot store adapters from add_lora: from_pretrained would drop "
+            "them. Use moe_gemm.save_lora(model, directory), or call moe_gemm.merge_lora(model) "
+            "first. In a Trainer, override save_model"
+        )
 
 
 def experts_forward(

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from moe_gemm.integrations.transformers import bind_forward
+from moe_gemm.integrations.transformers import bind_forward, guard_save_pretrained, is_experts
 from moe_gemm.layers.experts import MoEExperts
 from moe_gemm.layers.grouped_linear import GroupedLinear
 from moe_gemm.layers.packed import PackedWeight, check_before_loading
-from moe_gemm.quantized import FLOAT_DTYPES, Device, Format, quantize
+from moe_gemm.quantized import FLOAT_DTYPES, Device, Format, check_target, quantize
 
 _WEIGHT_NAMES = ("weight", "gate_up_proj", "up_proj", "down_proj")
-# What transformers' use_experts_implementation sets on a module.
-_TRANSFORMERS_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
 # The names under which torch.compile and torch's checkpoint_wrapper keep a module.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -38,6 +36,7 @@ class Experts(NamedTuple):
     def use_our_forward(self) -> None:
         if not isinstance(self.module, GroupedLinear | MoEExperts):
             bind_forward(self.module)
+            guard_save_pretrained()
 
 
 def find_experts(model: nn.Module, allow_sharded: bool = False) -> list[Experts]:
@@ -48,9 +47,7 @@ def find_experts(model: nn.Module, allow_sharded: bool = False) -> list[Experts]
         model = model.module
     found = []
     for path, module in model.named_modules():
-        if isinstance(module, GroupedLinear | MoEExperts) or all(
-            hasattr(module, flag) for flag in _TRANSFORMERS_FLAGS
-        ):
+        if isinstance(module, GroupedLinear | MoEExperts) or is_experts(module):
             names = [n for n in (*module._parameters, *module._modules) if n in _WEIGHT_NAMES]
             path = ".".join(part for part in path.split(".") if part not in _WRAPPED)
             found.append(Experts(path, module, names))
@@ -83,7 +80,12 @@ def quantize_experts(
     found = find_experts(model)
     for experts in found:
         for name in experts.names:
-            _check_quantizable(experts.key(name), experts.weight(name))
+            _check_quantizable(experts.key(name), experts.weight(name), device)
+        if experts.path.endswith(".base_layer"):
+            raise ValueError(
+                f"{experts.path} must not be under PEFT's target_parameters, which needs "
+                "full-precision weights: merge those adapters first, or use add_lora"
+            )
     for experts in tqdm(found, f"Quantizing to {format}", unit="layer", disable=not progress):
         for name in experts.names:
             weight = experts.weight(name)
@@ -115,11 +117,17 @@ def _check_weights(experts: Experts) -> None:
                 f"{experts.key(name)} must be a plain parameter of 16 bits or more, "
                 f"got a {type(weight).__name__} of {getattr(weight, 'dtype', None)}"
             )
+        if weight.is_meta and hasattr(experts.module, "_hf_hook"):
+            raise ValueError(
+                f"{experts.key(name)} must be in memory, but Accelerate has offloaded it: "
+                "load the model without offloading, on the CPU if need be"
+            )
 
 
-def _check_quantizable(key: str, weight: Tensor | PackedWeight) -> None:
+def _check_quantizable(key: str, weight: Tensor | PackedWeight, device: Device | None) -> None:
     if isinstance(weight, PackedWeight):
         raise ValueError(f"{key} must be in full precision, but is already quantized")
+    check_target(key, weight, device)
     if weight.numel() and not weight.is_meta:
         values = weight.detach()
         # amax and amin carry a NaN along and need no temporary.

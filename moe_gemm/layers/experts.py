@@ -15,10 +15,9 @@ from moe_gemm.layers.base import (
     check_linears,
     check_size,
     empty_parameter,
-    init_like_linear,
     stack_parameters,
 )
-from moe_gemm.layers.products import apply_experts
+from moe_gemm.layers.products import apply_experts, reset_weight
 
 ActivationLike = str | Activation | Callable[[Tensor], Tensor]
 
@@ -71,8 +70,8 @@ class MoEExperts(KernelModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        init_like_linear(self.gate_up_proj, self.gate_up_bias)
-        init_like_linear(self.down_proj, self.down_bias)
+        reset_weight(self, "gate_up_proj", self.gate_up_bias)
+        reset_weight(self, "down_proj", self.down_bias)
 
     def forward(
         self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, max_slots: int | None = None

@@ -14,10 +14,9 @@ from moe_gemm.layers.base import (
     check_linears,
     check_size,
     empty_parameter,
-    init_like_linear,
     stack_parameters,
 )
-from moe_gemm.layers.products import adapter_of, apply_linear
+from moe_gemm.layers.products import adapter_of, apply_linear, reset_weight
 
 
 class GroupedLinear(KernelModule):
@@ -60,7 +59,7 @@ class GroupedLinear(KernelModule):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        init_like_linear(self.weight, self.bias)
+        reset_weight(self, "weight", self.bias)
 
     def forward(
         self,

@@ -55,8 +55,7 @@ def merge_lora(model: nn.Module) -> nn.Module:
                 f"{experts.key(name)} must be in full precision to take a merge, but is quantized: "
                 "call save_lora, then load_lora and merge_lora on the full-precision model"
             )
-        if not (adapter.a.isfinite().all() and adapter.b.isfinite().all()):
-            raise ValueError(f"the adapter of {experts.key(name)} must be finite, got NaN or Inf")
+        _check_values(f"the adapter of {experts.key(name)}", adapter.a, adapter.b)
         merges.append((weight, adapter))
     if len({id(getattr(experts.module, name)) for experts, name, _ in adapted}) < len(adapted):
         raise ValueError("model must have no tied expert weights: each has its own adapter")
@@ -95,8 +94,10 @@ def save_lora(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     for experts, name, adapter in adapted:
         prefix = prefixes[experts.path, name]
         a, b = _whole(adapter.a), _whole(adapter.b)
-        tensors[f"{prefix}.lora_A.weight"] = rearrange(a, "g r k -> (g r) k").contiguous()
-        tensors[f"{prefix}.lora_B.weight"] = rearrange(b, "g n r -> n (r g)").contiguous()
+        # load_lora would refuse them, and they would have replaced the last good ones.
+        _check_values(f"the adapter of {experts.key(name)}", a, b)
+        tensors[f"{prefix}.lora_A.weight"] = rearrange(a.cpu(), "g r k -> (g r) k").contiguous()
+        tensors[f"{prefix}.lora_B.weight"] = rearrange(b.cpu(), "g n r -> n (r g)").contiguous()
 
     Path(directory).mkdir(parents=True, exist_ok=True)
     # A failed write must not destroy the adapters that were saved before.
@@ -119,6 +120,10 @@ def load_lora(model: nn.Module, directory: str | os.PathLike[str]) -> nn.Module:
     found = find_experts(model)
     loaded = []
     for experts, name, prefix in _targeted(found, targets):
+        if experts.weight(name).device.type == "meta":
+            raise ValueError(
+                f"{experts.key(name)} must be loaded before its adapter, but is on the meta device"
+            )
         groups, n, k = experts.weight(name).shape
         a = _take(tensors, f"{prefix}.lora_A.weight", (groups * rank, k))
         b = _take(tensors, f"{prefix}.lora_B.weight", (n, rank * groups))
@@ -201,7 +206,7 @@ def _targeted(found: list[Experts], targets: list[str]) -> Iterator[tuple[Expert
 
 def _whole(parameter: Any) -> Tensor:
     tensor = parameter.detach()
-    return (tensor.full_tensor() if hasattr(tensor, "placements") else tensor).cpu()
+    return tensor.full_tensor() if hasattr(tensor, "placements") else tensor
 
 
 def _read_config(path: Path) -> tuple[int, float, list[str]]:
@@ -226,6 +231,13 @@ def _take(tensors: dict[str, Tensor], key: str, shape: tuple[int, int]) -> Tenso
     check_dtype(key, tensor.dtype, FLOAT_DTYPES)
     if tensor.shape != shape:
         raise ValueError(f"{key} must have shape {list(shape)}, got {list(tensor.shape)}")
-    if not tensor.isfinite().all():
-        raise ValueError(f"{key} must be finite, but holds NaN or Inf")
+    _check_values(key, tensor)
     return tensor
+
+
+def _check_values(name: str, *tensors: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.is_meta:
+            raise ValueError(f"{name} must have values, but is on the meta device")
+        if not tensor.isfinite().all():
+            raise ValueError(f"{name} must be finite, but holds NaN or Inf")

@@ -66,11 +66,7 @@ class PackedWeight(nn.Module):
         self._check_header(f"{prefix}format", _entry(state, f"{prefix}format"))
         tensors = {name: _entry(state, prefix + name) for name in self._buffers}
         for name, tensor in tensors.items():
-            if tensor.shape != getattr(self, name).shape:
-                raise ValueError(
-                    f"{prefix}{name} must have shape {list(getattr(self, name).shape)}, "
-                    f"got {list(tensor.shape)}"
-                )
+            _check_shape(prefix + name, tensor, getattr(self, name))
         data = tensors.pop("data")
         scales = [tensor.to(data.device) for tensor in tensors.values()]
         try:
@@ -161,18 +157,27 @@ class PackedWeight(nn.Module):
 
 
 def check_before_loading(module: nn.Module) -> None:
-    """Makes `module.load_state_dict` check every packed weight before it changes anything."""
+    """Makes `module.load_state_dict` check all quantized experts before it changes anything."""
     if not any(getattr(h, "hook", h) is _check for h in module._load_state_dict_pre_hooks.values()):
         module.register_load_state_dict_pre_hook(_check)
 
 
 def _check(module: nn.Module, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    for name, child in module.named_modules():
-        if isinstance(child, PackedWeight):
-            try:
-                child.read(state, f"{prefix}{name}.")
-            except ValueError as error:  # torch's own refusals are RuntimeErrors
-                raise RuntimeError(f"cannot load the state dict: {error}") from None
+    try:
+        for path, child in module.named_modules(prefix=prefix.removesuffix(".")):
+            if isinstance(child, PackedWeight):
+                child.read(state, f"{path}.")
+            elif any(isinstance(part, PackedWeight) for part in child.children()):
+                for key, parameter in child.named_parameters(path):  # biases and adapters
+                    if key in state:
+                        _check_shape(key, _entry(state, key), parameter)
+    except ValueError as error:  # torch's own refusals are RuntimeErrors
+        raise RuntimeError(f"cannot load the state dict: {error}") from None
+
+
+def _check_shape(key: str, tensor: Tensor, own: Tensor) -> None:
+    if tensor.shape != own.shape:
+        raise ValueError(f"{key} must have shape {list(own.shape)}, got {list(tensor.shape)}")
 
 
 def _tensors(weight: QuantizedWeight) -> dict[str, Tensor]:

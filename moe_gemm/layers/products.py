@@ -65,6 +65,19 @@ def adapter_of(module: nn.Module, name: str) -> Adapter | None:
     return getattr(module.lora, name, None) if "lora" in module._modules else None
 
 
+def reset_weight(module: nn.Module, name: str, bias: Tensor | None) -> None:
+    """Initialises the module's weight of that name, with its bias and its adapter."""
+    weight = getattr(module, name)
+    if isinstance(weight, PackedWeight):
+        raise ValueError(
+            f"{name} must be in full precision to be initialised, but is quantized: load a "
+            "checkpoint, or call reset_parameters before quantize_experts"
+        )
+    init_like_linear(weight, bias)
+    if adapter := adapter_of(module, name):
+        adapter.reset_parameters()
+
+
 def apply_linear(
     x: Tensor,
     weight: ModuleWeight,

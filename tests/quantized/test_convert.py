@@ -88,6 +88,33 @@ def test_models_that_cannot_be_converted():
         converted(nn.utils.parametrizations.weight_norm(GroupedLinear(2, 4, 4)), "int4")
 
 
+def test_a_layer_without_values_is_named_before_any_layer_changes(device):
+    model = two_layers()
+    model[1].to("meta")
+    with pytest.raises(ValueError, match="1.experts.gate_up_proj is on the meta device"):
+        converted(model, "int4", device=device)
+    assert len(models.stacked_weights(model)) == 4
+
+
+def test_offloaded_experts_are_refused(device):
+    model = pytest.importorskip("accelerate").cpu_offload(models.layer("gpt_oss"), device)
+    with pytest.raises(ValueError, match="experts.gate_up_proj must be in memory"):
+        converted(model, "int4")
+
+
+def test_experts_that_peft_wraps_are_refused():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(ValueError, match="PEFT's target_parameters"):
+        converted(peft.get_peft_model(models.layer("qwen3_moe"), config), "int4")
+
+
+@pytest.mark.parametrize("kind", models.OURS)
+def test_quantized_weights_cannot_be_initialised(kind):
+    with pytest.raises(ValueError, match="must be in full precision to be initialised"):
+        converted(models.layer(kind), "int4").experts.reset_parameters()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_casts_and_copies_leave_the_packed_weights_intact(format):
     model, x = converted(two_layers(), format), models.tokens(HALF)
@@ -180,6 +207,15 @@ def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(format, key, da
     before = snapshot(model)
     with pytest.raises(RuntimeError, match=f"1.experts.down_proj.{message}"):
         model.load_state_dict(state, strict=False)
+    assert snapshot(model) == before
+
+
+def test_a_bias_of_the_wrong_shape_changes_nothing():
+    model, state = converted(two_layers(), "int4"), converted(two_layers(), "int4").state_dict()
+    state["1.experts.down_bias"] = state["1.experts.down_bias"][1:]
+    before = snapshot(model)
+    with pytest.raises(RuntimeError, match="1.experts.down_bias must have shape"):
+        model.load_state_dict(state)
     assert snapshot(model) == before
 
 

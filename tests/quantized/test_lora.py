@@ -165,6 +165,36 @@ def test_loading_keeps_the_parameters_of_existing_adapters(tmp_path):
         load_lora(adapted(models.layer("experts"), rank=4), tmp_path)
 
 
+def test_diverged_adapters_do_not_replace_saved_ones(tmp_path):
+    model, x = adapted(models.layer("experts")), models.tokens()
+    expected = model(x)
+    save_lora(model, tmp_path)
+    model.experts.lora.down_proj.b.data[0, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match="adapter of experts.down_proj must be finite"):
+        save_lora(model, tmp_path)
+    assert torch.equal(load_lora(model, tmp_path)(x), expected)
+
+
+def test_adapters_are_not_loaded_or_saved_on_the_meta_device(tmp_path):
+    save_lora(adapted(models.layer("experts")), tmp_path)
+    model = models.layer("experts").to("meta")
+    with pytest.raises(ValueError, match="must be loaded before its adapter"):
+        load_lora(model, tmp_path)
+    with pytest.raises(ValueError, match="must have values"):
+        save_lora(add_lora(model, 8, 8), tmp_path)
+
+
+@pytest.mark.parametrize("kind", models.OURS)
+def test_reset_parameters_reaches_the_adapters(kind):
+    """`to_empty` leaves them holding anything."""
+    model = add_lora(models.layer(kind), 8, 8)
+    for parameter in trainable(model).values():
+        parameter.data.fill_(torch.nan)
+    model.experts.reset_parameters()
+    for name, parameter in trainable(model).items():
+        assert parameter.isfinite().all() and parameter.any() == name.endswith(".a")
+
+
 @pytest.fixture
 def one_rank(device):
     if device.type != "cpu":

@@ -1,0 +1,89 @@
+"""Saving and loading transformers models whose experts are quantized or have adapters."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_gemm import add_lora, load_lora, merge_lora, quantize_experts
+from tests.quantized import models
+from tests.support import machine
+
+transformers = pytest.importorskip("transformers")
+
+KINDS = ["qwen3_moe", "gpt_oss"]  # save_pretrained splits the first one's experts
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def int4(model):
+    return quantize_experts(model, "int4", progress=False)
+
+
+def lora(model):
+    return add_lora(model, 8, 16)
+
+
+def logits(model):
+    return model.eval()(torch.arange(12, device=model.device)[None]).logits
+
+
+def run_recipe(page, word, **names):
+    """Runs the page's code block that holds the word, and returns its variables."""
+    blocks = [part.split("```")[0] for part in (DOCS / page).read_text().split("```py\n")[1:]]
+    (block,) = [block for block in blocks if word in block]
+    exec(block, names)
+    return names
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("convert", "advice"), [(int4, "state_dict"), (lora, "merge_lora")])
+@pytest.mark.parametrize("part", ["", "model.layers.1"])
+def test_save_pretrained_refuses_before_it_writes(kind, convert, advice, part, tmp_path):
+    model = models.causal_lm(kind)
+    convert(model.get_submodule(part))
+    with pytest.raises(ValueError, match=f"save_pretrained cannot store.*{advice}"):
+        model.save_pretrained(tmp_path / "saved")
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_merged_model_is_saved_and_loaded(kind, tmp_path, device):
+    model = models.randomize_adapters(lora(models.causal_lm(kind)))
+    expected = logits(model)
+    merge_lora(model).save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    assert models.relative_error(logits(loaded), expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_documented_way_to_store_a_quantized_model(kind, tied, tmp_path, monkeypatch, device):
+    monkeypatch.chdir(tmp_path)
+    config = models.config(kind, initializer_range=0.1, tie_word_embeddings=tied)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    loaded = run_recipe("transformers.md", "init_empty_weights", model=int4(model))["loaded"]
+    assert torch.equal(logits(loaded.to(device)), logits(model.to(device)))
+    assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
+
+
+@pytest.mark.skipif(machine.ON_GPU, reason="attention's backward does not repeat exactly there")
+def test_the_documented_trainer_saves_and_resumes(tmp_path):
+    trainer = run_recipe("lora.md", "Trainer")["AdapterTrainer"]
+    base = int4(models.causal_lm("qwen3_moe"))
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 12))]
+    arguments = transformers.TrainingArguments(
+        str(tmp_path),
+        max_steps=4,
+        save_steps=2,
+        learning_rate=0.03,
+        per_device_train_batch_size=2,
+        use_cpu=True,
+    )
+    unbroken, resumed = (lora(copy.deepcopy(base)) for _ in range(2))
+    trainer(unbroken, arguments, train_dataset=data).train()
+    trainer(resumed, arguments, train_dataset=data).train(str(tmp_path / "checkpoint-2"))
+    expected = logits(unbroken)
+    assert models.relative_error(logits(base), expected) > 0.02
+    for model in (resumed, load_lora(base, tmp_path / "checkpoint-4")):
+        assert models.relative_error(logits(model), expected) < 1e-4
