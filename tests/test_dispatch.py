@@ -1,14 +1,19 @@
 """Dispatch and composition, on stand-in back ends built on the reference."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
 
 import moe_gemm
-from moe_gemm.kernels import compose, dispatch, reference
+from moe_gemm.kernels import dispatch, reference, shortcuts
 from moe_gemm.kernels.activation import ACTIVATIONS
 from moe_gemm.kernels.contract import ActivateBackward, BuildError, Gemm, Launch, Wgrad
+from tests.support.memory import dirty_memory
+from tests.support.problems import PRODUCTS, Maker, assert_matches_reference
+
+ALIGNABLE = [name for name in PRODUCTS if not name.startswith(("int4", "fp32", "fp8_wgrad"))]
 
 
 class Plain:
@@ -110,7 +115,30 @@ def test_a_long_reduction_is_split(plain, monkeypatch, sizes, accumulate):
 
 def test_a_reduction_that_fills_the_gpu_is_not_split():
     rows, out = torch.empty(65536, 1024, device="meta"), torch.empty(8, 1024, 1024, device="meta")
-    assert compose.reduction_parts(Wgrad(rows, rows, None, out), 132) == 1
+    assert shortcuts.reduction_parts(Wgrad(rows, rows, None, out), 132) == 1
+
+
+@pytest.mark.parametrize(("n", "k"), [(46, 77), (48, 77), (40, 64), (46, 64)])
+@pytest.mark.parametrize("family", ALIGNABLE)
+def test_unaligned_products_run_on_aligned_copies(plain, monkeypatch, family, n, k):
+    monkeypatch.setattr(shortcuts, "_MIN_ALIGNED_TERMS", 0)
+    monkeypatch.setattr(shortcuts, "_MIN_ALIGNED_REUSE", 0)
+    # A separate epilogue may leave anything in the rows of `h` and `a` that are in no group.
+    tail = 0 if family.startswith(("up", "down")) else 5
+    problem = PRODUCTS[family](Maker((70, 0, 3), tail, n, k, "cpu"))
+    with dirty_memory():
+        assert_matches_reference(partial(dispatch.run, backend="ck"), problem)
+    (ran,) = plain.ran
+    assert ran.x.stride(0) * ran.x.itemsize % 16 == 0
+    assert ran.out.stride(-2) * ran.out.itemsize % 16 == 0
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "copied"), [(2048, 1023, True), (2048, 1024, False), (16, 8191, False)]
+)
+def test_only_large_unaligned_products_with_many_rows_are_copied(rows, k, copied):
+    problem = Maker((rows,) * 8, 0, 4096, k, "meta").gemm()
+    assert bool(shortcuts.find(problem, 132)) == copied
 
 
 def test_plans_are_cached_by_signature(plain):

@@ -1,4 +1,4 @@
-"""Problems rewritten as simpler ones, for a back end that lacks a fusion or would idle on them.
+"""Problems rewritten as simpler ones, for a back end that lacks a fusion.
 
 A rewrite returns a `Step`, or None if it does not apply. Making a step only allocates, so dispatch
 can offer its problem to a back end before any work is done.
@@ -26,10 +26,6 @@ from moe_gemm.kernels.contract import (
 from moe_gemm.kernels.sizes import assert_sizes, group_rows, tail_mask
 
 Solve = Callable[[Any], None]
-
-_TILE = 128  # the side of the smallest wgrad tile that runs near full speed
-_MIN_PART_ROWS = 512
-_MIN_SAVED_ROWS = 6000  # a tile reduces this many rows in the time of a split's extra launches
 
 
 class Step(NamedTuple):
@@ -144,38 +140,6 @@ def members(p: Gemm, xs: Sequence[Tensor], weights: Sequence[Tensor]) -> Iterato
 
 
 FALLBACKS: tuple[Rewrite, ...] = (pack_first, gather_first, epilogue_after, dense_loop)
-
-
-def reduction_parts(p: Problem, multiprocessors: int) -> int:
-    """Into how many parts to cut each group of a wgrad whose tiles would leave the GPU idle."""
-    if not isinstance(p, Wgrad) or p.slab or p.x_scale is not None:
-        return 1
-    groups, n, k = p.out.shape
-    rows = len(p.dy if p.dy_gather is None else p.dy_gather) // groups
-    tiles = groups * -(-n // _TILE) * -(-k // _TILE)
-    usable = min(multiprocessors, p.num_sms or multiprocessors)
-    parts = max(1, min(usable // tiles, rows // _MIN_PART_ROWS))
-    return parts if rows - rows // parts >= _MIN_SAVED_ROWS else 1
-
-
-def split_reduction(p: Problem, parts: int) -> Step:
-    """Reduces each part of each group on its own, in fp32, and adds the parts in a fixed order."""
-    assert isinstance(p, Wgrad)
-    groups, n, k = p.out.shape
-    rows = len(p.dy if p.dy_gather is None else p.dy_gather)
-    partial = p.out.new_empty(groups, parts, n, k, dtype=torch.float32)
-    sizes = p.out.new_empty(groups, parts, dtype=torch.int64)
-    inner = p._replace(sizes=sizes.flatten(), out=partial.flatten(0, 1), accumulate=False)
-
-    def run(launch: Solve, solve: Solve) -> None:
-        # The values (size + i) // parts sum to size, so a bad size stays bad for the kernel.
-        whole = rows if p.sizes is None else p.sizes[:, None]
-        shifted = torch.arange(parts, device=sizes.device)[None] + whole
-        torch.floor_divide(shifted, parts, out=sizes)
-        launch(inner)
-        (p.out.add_ if p.accumulate else p.out.copy_)(partial.sum(1))
-
-    return Step(f"reduction split in {parts}", inner, run)
 
 
 def is_empty(p: Problem) -> bool:

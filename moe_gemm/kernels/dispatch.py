@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from moe_gemm.kernels import compose
+from moe_gemm.kernels import compose, shortcuts
 from moe_gemm.kernels.activation import Activation
 from moe_gemm.kernels.contract import Backend, BuildError, Gemm, Launch, Problem, Scattered, Wgrad
 
@@ -153,14 +153,24 @@ def _multiprocessors(device: torch.device) -> int:
 
 def _plan_on(name: str, problem: Problem, solve: compose.Solve) -> Launch | str:
     backend = _load(name)
-    parts = compose.reduction_parts(problem, _multiprocessors(problem[0].device))
-    if parts > 1 and name != "reference":
-        split = partial(compose.split_reduction, parts=parts)
-        step = split(problem)
-        answer = _plan_composed(backend, step.problem, compose.FALLBACKS, solve)
+    rewrites = shortcuts.find(problem, _multiprocessors(problem[0].device))
+    if rewrites and name != "reference":
+        answer = _plan_rewritten(backend, problem, rewrites, solve)
         if isinstance(answer, Launch):
-            return _wrap(split, step.name, answer, solve)
+            return answer
     return _plan_composed(backend, problem, compose.FALLBACKS, solve)
+
+
+def _plan_rewritten(
+    backend: Backend, problem: Problem, rewrites: Sequence[compose.Rewrite], solve: compose.Solve
+) -> Launch | str:
+    """Offers the problem under all of the rewrites, each of which must apply."""
+    if not rewrites:
+        return _plan_composed(backend, problem, compose.FALLBACKS, solve)
+    step = rewrites[0](problem)
+    assert step is not None
+    inner = _plan_rewritten(backend, step.problem, rewrites[1:], solve)
+    return _wrap(rewrites[0], step.name, inner, solve) if isinstance(inner, Launch) else inner
 
 
 def _plan_composed(

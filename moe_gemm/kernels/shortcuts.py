@@ -1,0 +1,138 @@
+"""Rewrites that make a product faster on any GPU, and so are offered before the product itself."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_gemm.kernels.compose import Rewrite, Solve, Step, epilogue_after
+from moe_gemm.kernels.contract import Gemm, Problem, Wgrad
+
+_TILE = 128  # the side of the smallest wgrad tile that runs near full speed
+_MIN_PART_ROWS = 512
+_MIN_SAVED_ROWS = 6000  # a tile reduces this many rows in the time of a split's extra launches
+
+_VECTOR_BYTES = 16
+# Unaligned operands are read element by element, several times more slowly. Copies pay from this
+# many multiply-adds in all, for their launches, and for each element of the operands.
+_MIN_ALIGNED_TERMS = 2**31
+_MIN_ALIGNED_REUSE = 64
+
+
+def find(p: Problem, multiprocessors: int) -> list[Rewrite]:
+    """The rewrites that pay, in the order in which to apply them."""
+    if not isinstance(p, Gemm | Wgrad):
+        return []
+    found: list[Rewrite] = []
+    if _aligning_pays(p):
+        found += [epilogue_after] * _epilogue_would_move(p) + [align_first]
+    if (parts := reduction_parts(p, multiprocessors)) > 1:
+        found.append(partial(split_reduction, parts=parts))
+    return found
+
+
+def _rows(p: Gemm | Wgrad) -> int:
+    return len(p.out if isinstance(p, Gemm) else p.dy if p.dy_gather is None else p.dy_gather)
+
+
+def _matrices(p: Gemm | Wgrad) -> dict[str, Tensor]:
+    names = ("x", "weight", "out") if isinstance(p, Gemm) else ("dy", "x", "out")
+    return {name: getattr(p, name) for name in names}
+
+
+def _is_column_major(t: Tensor) -> bool:
+    """Only a stack of weights or of their gradients can be read that way at full speed."""
+    return t.ndim == 3 and t.itemsize > 1 and t.stride(1) == 1 != t.stride(2)
+
+
+def _is_aligned(t: Tensor) -> bool:
+    t = t.mT if _is_column_major(t) else t
+    strides = [stride for size, stride in zip(t.shape[:-1], t.stride(), strict=False) if size > 1]
+    offsets = t.data_ptr(), *(step * t.itemsize for step in (t.shape[-1], *strides))
+    return t.stride(-1) == 1 and not any(offset % _VECTOR_BYTES for offset in offsets)
+
+
+def _aligning_pays(p: Gemm | Wgrad) -> bool:
+    is_plain = p.x_scale is None if isinstance(p, Wgrad) else not (p.int4 or p.xs or p.weights)
+    groups, n, k = (p.weight if isinstance(p, Gemm) else p.out).shape
+    rows = _rows(p)
+    elements = rows * (n + k) + groups * n * k
+    if rows * n * k < max(_MIN_ALIGNED_TERMS, _MIN_ALIGNED_REUSE * elements):
+        return False
+    return is_plain and p.x.itemsize <= 2 and not all(map(_is_aligned, _matrices(p).values()))
+
+
+def _epilogue_would_move(p: Gemm | Wgrad) -> bool:
+    """Padding after N would part an epilogue's tensors from the columns that they belong to."""
+    if not isinstance(p, Gemm) or p.epilogue is None:
+        return False
+    widths, vector = (p.weight.shape[1], p.out.shape[1]), _VECTOR_BYTES // p.x.itemsize
+    return any(width % vector for width in widths) or not _is_aligned(p.out)
+
+
+def align_first(p: Problem) -> Step:
+    """Works on copies of the unaligned tensors, with N and K padded to whole vectors."""
+    assert isinstance(p, Gemm | Wgrad)
+    vector = _VECTOR_BYTES // p.x.itemsize
+    originals, copies = _matrices(p), dict[str, Any]()
+    if isinstance(p, Gemm) and p.out.shape[1] % vector:
+        vectors = {"bias": p.bias, "weight_scale": p.weight_scale}
+        originals |= {name: t for name, t in vectors.items() if t is not None}
+    for name, t in originals.items():
+        shape = [len(t), *(size + -size % vector for size in t.shape[1:])]
+        if shape != list(t.shape) or not _is_aligned(t):
+            flipped = _is_column_major(t)
+            copies[name] = (
+                t.new_empty(shape[0], *shape[:0:-1]).mT if flipped else t.new_empty(shape)
+            )
+    inner = p._replace(**copies)
+
+    def own_part(name: str) -> Tensor:
+        return copies[name][tuple(map(slice, originals[name].shape))]
+
+    def run(launch: Solve, solve: Solve) -> None:
+        for name in copies:
+            if name != "out" or (isinstance(p, Wgrad) and p.accumulate):
+                own_part(name).copy_(originals[name])
+        # Only a gemm sums over padding. Any other ends up in the padding of the result.
+        if isinstance(inner, Gemm) and (k := p.x.shape[1]) % vector:
+            inner.x[:, k:].zero_()
+            inner.weight[..., k:].zero_()
+        launch(inner)
+        if "out" in copies:
+            p.out.copy_(own_part("out"))
+
+    return Step("aligned copies", inner, run)
+
+
+def reduction_parts(p: Gemm | Wgrad, multiprocessors: int) -> int:
+    """Into how many parts to cut each group of a wgrad whose tiles would leave the GPU idle."""
+    if not isinstance(p, Wgrad) or p.slab or p.x_scale is not None:
+        return 1
+    groups, n, k = p.out.shape
+    rows = _rows(p) // groups
+    tiles = groups * -(-n // _TILE) * -(-k // _TILE)
+    usable = min(multiprocessors, p.num_sms or multiprocessors)
+    parts = max(1, min(usable // tiles, rows // _MIN_PART_ROWS))
+    return parts if rows - rows // parts >= _MIN_SAVED_ROWS else 1
+
+
+def split_reduction(p: Problem, parts: int) -> Step:
+    """Reduces each part of each group on its own, in fp32, and adds the parts in a fixed order."""
+    assert isinstance(p, Wgrad)
+    groups, n, k = p.out.shape
+    rows = _rows(p)
+    sums = p.out.new_empty(groups, parts, n, k, dtype=torch.float32)
+    sizes = p.out.new_empty(groups, parts, dtype=torch.int64)
+    inner = p._replace(sizes=sizes.flatten(), out=sums.flatten(0, 1), accumulate=False)
+
+    def run(launch: Solve, solve: Solve) -> None:
+        # The values (size + i) // parts sum to size, so a bad size stays bad for the kernel.
+        whole = rows if p.sizes is None else p.sizes[:, None]
+        shifted = torch.arange(parts, device=sizes.device)[None] + whole
+        torch.floor_divide(shifted, parts, out=sizes)
+        launch(inner)
+        (p.out.add_ if p.accumulate else p.out.copy_)(sums.sum(1))
+
+    return Step(f"reduction split in {parts}", inner, run)
