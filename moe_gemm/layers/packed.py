@@ -20,6 +20,7 @@ class PackedWeight(nn.Module):
     `zero`. INT4 data is saved in the plain order, whatever order it has in memory.
     """
 
+    format: Tensor
     data: Tensor  # bytes, since not every collective can broadcast an FP8 buffer
     scale: Tensor
     zero: Tensor
@@ -36,9 +37,8 @@ class PackedWeight(nn.Module):
         return self.data.device
 
     @property
-    def format(self) -> Tensor:
-        header = [FORMAT_VERSION, self.bits, self.group_size, self.shape[-1]]
-        return torch.tensor(header, dtype=torch.int64, device="cpu")
+    def header(self) -> list[int]:
+        return [FORMAT_VERSION, self.bits, self.group_size, self.shape[-1]]
 
     def quantized(self) -> QuantizedWeight:
         """The weight as the functions take it. It shares this module's memory."""
@@ -61,10 +61,11 @@ class PackedWeight(nn.Module):
                 f"{prefix[:-1]} must be quantized, as the module is, but the checkpoint holds one "
                 "tensor: load it first and call quantize_experts afterwards"
             )
-        if not any(prefix + name in state for name in ("format", *self._buffers)):
+        # torch's set_model_state_dict fills a checkpoint's gaps with the module's own buffers.
+        if all(state.get(prefix + name, own) is own for name, own in self._buffers.items()):
             return None
         self._check_header(f"{prefix}format", _entry(state, f"{prefix}format"))
-        tensors = {name: _entry(state, prefix + name) for name in self._buffers}
+        tensors = {name: _entry(state, prefix + name) for name in _tensors(self.quantized())}
         for name, tensor in tensors.items():
             _check_shape(prefix + name, tensor, getattr(self, name))
         data = tensors.pop("data")
@@ -92,13 +93,16 @@ class PackedWeight(nn.Module):
             )
         if len(found) != len(_HEADER):
             raise ValueError(f"{key} must have {len(_HEADER)} entries, got {len(found)}")
-        for name, got, expected in zip(_HEADER, found, self.format.tolist(), strict=True):
+        for name, got, expected in zip(_HEADER, found, self.header, strict=True):
             if got != expected:
                 raise ValueError(f"{key} must have {name}={expected}, as the module, got {got}")
 
     def _hold(self, weight: QuantizedWeight) -> None:
         self.data_dtype = weight.data.dtype
         self.shuffled = isinstance(weight, Int4Weight) and weight.shuffled
+        # Loaders that broadcast a checkpoint drop keys that name no buffer. This one is not a valid
+        # header, so that a copy of the buffers, which may be shuffled, is refused as a state dict.
+        self.register_buffer("format", weight.data.new_zeros(len(_HEADER), dtype=torch.int64))
         for name, tensor in _tensors(weight).items():
             self.register_buffer(name, tensor.view(torch.uint8) if name == "data" else tensor)
 
@@ -118,7 +122,7 @@ class PackedWeight(nn.Module):
         if self.shuffled and not self.data.is_meta:
             # The plain order is a copy, and a GPU may have no room for a second model.
             tensors["data"] = tensors["data"].cpu()
-        destination[f"{prefix}format"] = self.format
+        destination[f"{prefix}format"] = torch.tensor(self.header, device="cpu")
         destination.update({prefix + name: tensor for name, tensor in tensors.items()})
 
     def _load_from_state_dict(
@@ -131,7 +135,7 @@ class PackedWeight(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = [prefix + name for name in ("format", *self._buffers)]
+        keys = [prefix + name for name in self._buffers]
         unexpected_keys.extend(k for k in state_dict if k.startswith(prefix) and k not in keys)
         try:
             weight = self.read(state_dict, prefix)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load, load_file, save
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 
 from moe_gemm import GroupedLinear, quantize_experts
 from moe_gemm.kernels import int4
@@ -208,6 +209,24 @@ def test_a_bad_checkpoint_is_refused_by_name_and_changes_nothing(format, key, da
     with pytest.raises(RuntimeError, match=f"1.experts.down_proj.{message}"):
         model.load_state_dict(state, strict=False)
     assert snapshot(model) == before
+
+
+def test_copies_of_the_shuffled_buffers_are_not_a_checkpoint():
+    model = converted(two_layers(), "int4")
+    with pytest.raises(RuntimeError, match="must begin with format version"):
+        model.load_state_dict(copy.deepcopy(dict(model.named_buffers())), strict=False)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_torchs_distributed_loader_takes_whole_and_partial_checkpoints(format):
+    source, target = (converted(two_layers(), format) for _ in range(2))
+    state = source.state_dict()
+    # A rank that receives a broadcast keeps only the keys of its parameters and buffers.
+    assert state.keys() == dict([*target.named_parameters(), *target.named_buffers()]).keys()
+    options = StateDictOptions(full_state_dict=True, strict=False)
+    for part in (state, dict(source.named_parameters())):
+        set_model_state_dict(target, part, options=options)
+        assert snapshot(target) == snapshot(source)
 
 
 def test_a_bias_of_the_wrong_shape_changes_nothing():
