@@ -1,9 +1,10 @@
 """Frozen FP8 and INT4 weights, and `quantize`, which makes them."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _SCALE_DTYPES = (*_HALF_DTYPES, torch.float32)
 FLOAT_DTYPES = (*_SCALE_DTYPES, torch.float64)
 _BLOCK_ELEMENTS = 2**24  # converted at a time, which keeps temporaries near 200 MiB
+# Rounding an fp16 scale and zero moves a group's ends by up to 76, which must not pass 65504.
+_FP16_REACH = 65408
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +92,7 @@ class Int4Weight:
 
     `data` is uint8 `[G, N, ceil(K/2)]`, and `scale` and `zero` are `[G, ceil(K/group_size), N]`;
     one matrix has no G. `dtype` is that of the weight it stands for. The shuffled order belongs to
-    this release's kernels: store `plain()` weights.
+    this release's kernels: store the tensors of `plain()` weights, as pickling does.
     """
 
     data: Tensor
@@ -154,13 +157,17 @@ class Int4Weight:
         layout = self.group_size, self.in_features, self.shuffled
         return int4.dequantize(self.data, self.scale, self.zero, *layout, dtype or self.dtype)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self.plain())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(**copy.deepcopy(vars(self), memo))  # not stored, so it keeps its order
+
     def _reordered(self, shuffled: bool) -> Self:
         if shuffled == self.shuffled:
             return self
-        reorder = int4.shuffle if shuffled else int4.unshuffle
         data = torch.empty_like(self.data)
-        for block in _blocks(self.shape):
-            data[block] = reorder(self.data[block])
+        reorder_into(data, self.data, shuffled)
         return replace(self, data=data, shuffled=shuffled)
 
 
@@ -214,6 +221,14 @@ def _empty(
     return Int4Weight(data, scale, zero, group_size, k, int4.can_shuffle(n, k), dtype)
 
 
+def reorder_into(out: Tensor, data: Tensor, shuffled: bool) -> None:
+    """Writes INT4 data in the other order, working on a GPU if either tensor is on one."""
+    reorder = int4.shuffle if shuffled else int4.unshuffle
+    device = out.device if data.is_cpu else data.device
+    for block in _blocks((*data.shape[:-1], 2 * data.shape[-1])):
+        out[block] = reorder(data[block].to(device))
+
+
 def is_finite(weight: QuantizedWeight) -> bool:
     """Whether the scales are finite. Both formats carry a NaN or Inf of their input into them."""
     finite = weight.scale.isfinite()
@@ -245,6 +260,8 @@ def round_to_int4(
         weight = torch.cat((weight, weight[..., -1:].expand(*weight.shape[:-1], short)), dim=-1)
     groups = weight.unflatten(-1, ((k + short) // group_size, group_size))
     low, high = groups.amin(-1, keepdim=True).float(), groups.amax(-1, keepdim=True).float()
+    if scale_dtype == torch.float16:  # an Inf has to reach the scale, to be refused
+        low, high = (t.where(t.isinf(), t.clamp(-_FP16_REACH, _FP16_REACH)) for t in (low, high))
     scale = ((high - low).clamp(min=1e-6) / 15).to(scale_dtype)
     zero = (low + 8 * scale.float()).to(scale_dtype)
     if scale_dtype != torch.float32:  # q is chosen against the rounded scale and zero

@@ -1,5 +1,6 @@
 """A quantized weight as part of a module, and its checkpoint format."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Self
@@ -7,10 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from moe_gemm.layers.mirror import Mirror
 from moe_gemm.quantized import FP8_DTYPES, Fp8Weight, Int4Weight, QuantizedWeight, is_finite
 
 FORMAT_VERSION = 1  # every later release must go on reading each earlier version
 _HEADER = ("version", "bits", "group_size", "in_features")
+_META = torch.device("meta")  # where the storage of a fake tensor is, too
 
 
 class PackedWeight(nn.Module):
@@ -30,6 +33,7 @@ class PackedWeight(nn.Module):
         self.shape, self.dtype = weight.shape, weight.dtype
         self.bits = 4 if isinstance(weight, Int4Weight) else 8
         self.group_size = weight.group_size if isinstance(weight, Int4Weight) else 0
+        self._mirror = Mirror()
         self._hold(weight)
 
     @property
@@ -45,7 +49,8 @@ class PackedWeight(nn.Module):
         if self.bits == 8:
             return Fp8Weight(self.data.view(self.data_dtype), self.scale, self.dtype)
         layout = self.group_size, self.shape[-1], self.shuffled
-        return Int4Weight(self.data, self.scale, self.zero, *layout, self.dtype)
+        weight = Int4Weight(self.data, self.scale, self.zero, *layout, self.dtype)
+        return self._mirror.synced(weight) if self._mirror.lent else weight
 
     def extra_repr(self) -> str:
         kind = "fp8" if self.bits == 8 else f"int4, group_size={self.group_size}"
@@ -112,16 +117,36 @@ class PackedWeight(nn.Module):
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
         self.dtype = fn(self.data.new_empty(0, dtype=self.dtype)).dtype
-        return super()._apply(without_cast, recurse)
+        self._mirror.sync(thorough=True)
+        data = self.data
+        super()._apply(without_cast, recurse)
+        if self.data is not data:
+            self._mirror.release()
+        return self
+
+    def _state_in_memory(self) -> dict[str, Any]:
+        self._mirror.sync(thorough=True)
+        return {name: value for name, value in super().__getstate__().items() if name != "_mirror"}
+
+    def __getstate__(self) -> dict[str, Any]:
+        state, weight = self._state_in_memory(), self.quantized()
+        if isinstance(weight, Int4Weight):
+            state.update(_buffers=self._buffers | {"data": weight.plain().data}, shuffled=False)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # No shuffling here: torch.load's legacy format fills the tensors only afterwards.
+        super().__setstate__(state | {"_mirror": Mirror()})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        clone.__setstate__(copy.deepcopy(self._state_in_memory(), memo))
+        return clone
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        weight = self.quantized()
-        if isinstance(weight, Int4Weight):
-            weight = weight.plain()
-        tensors = _tensors(weight)
-        if self.shuffled and not self.data.is_meta:
-            # The plain order is a copy, and a GPU may have no room for a second model.
-            tensors["data"] = tensors["data"].cpu()
+        tensors = _tensors(self.quantized())
+        if self.shuffled and self.data.numel() and self.data.untyped_storage().device != _META:
+            tensors["data"] = self._mirror.lend(self.data)
         destination[f"{prefix}format"] = torch.tensor(self.header, device="cpu")
         destination.update({prefix + name: tensor for name, tensor in tensors.items()})
 
@@ -151,13 +176,20 @@ class PackedWeight(nn.Module):
             return
         # With assign, the scales say where the weight was: state_dict() puts data on the CPU.
         weight = weight.to(state_dict[f"{prefix}scale"].device if assign else self.device)
-        if isinstance(weight, Int4Weight):
+        if isinstance(weight, Int4Weight) and (assign or self.shuffled):
             weight = weight.preshuffled()
+            if assign and weight.shuffled:  # a write to shared scales would miss our nibbles
+                weight = replace(weight, scale=weight.scale.clone(), zero=weight.zero.clone())
+        scale = self.scale
         if not assign:
             own = _tensors(self.quantized())
             copies = {name: _copy(own[name], new) for name, new in _tensors(weight).items()}
             weight = replace(weight, **copies)  # type: ignore[arg-type]
         self._hold(weight)
+        if self.scale is scale:
+            self._mirror.refresh(self.data)
+        else:
+            self._mirror.release()
 
 
 def check_before_loading(module: nn.Module) -> None:

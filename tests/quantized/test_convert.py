@@ -170,6 +170,20 @@ def test_checkpoints_hold_the_plain_order_and_load_in_place():
     assert packed.shuffled and packed.data.data_ptr() == address
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_saved_module_holds_the_plain_order(zipped):
+    model, file = converted(models.layer("linear", HALF), "int4"), io.BytesIO()
+    torch.save(model, file, _use_new_zipfile_serialization=zipped)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded.experts.weight.data, int4.unshuffle(model.experts.weight.data))
+    assert copy.deepcopy(model).experts.weight.shuffled
+    state = loaded.state_dict()
+    for assign in (False, True):
+        loaded.load_state_dict(state, assign=assign)
+        assert loaded.experts.weight.shuffled == assign
+        assert snapshot(loaded) == snapshot(model)
+
+
 def test_scales_keep_the_checkpoints_dtype():
     source = converted(models.layer("linear", torch.float16), "int4")
     target = converted(models.layer("linear", HALF), "int4")

@@ -1,5 +1,8 @@
 """`quantize` and the weight classes, against the formats' definitions."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -96,6 +99,25 @@ def test_non_finite_weights_are_refused(format, value):
     weight[1, 5, 47] = value
     with pytest.raises(ValueError, match="weight must be finite"):
         quantize(weight, format, group_size=32)
+
+
+def test_fp16s_whole_range_stays_finite(device):
+    ends = torch.linspace(-65504, 65504, 257, device=device).half()
+    weight = torch.cartesian_prod(ends, ends).repeat(1, 16)
+    error = quantize(weight, "int4", group_size=32).dequantize().float() - weight
+    assert error.abs().max() < 256
+    for value in (torch.inf, -torch.inf, torch.nan):
+        weight[0, 0] = value
+        with pytest.raises(ValueError, match="weight must be finite"):
+            quantize(weight[:1], "int4")
+
+
+def test_a_pickle_holds_the_plain_order_and_a_copy_keeps_its_own():
+    weight = quantize(inputs.normal(2, 16, 32, dtype=torch.bfloat16), "int4")
+    stored, clone = pickle.loads(pickle.dumps(weight)), copy.deepcopy(weight)
+    assert not stored.shuffled and torch.equal(stored.data, int4.unshuffle(weight.data))
+    assert clone.shuffled and torch.equal(clone.data, weight.data)
+    assert clone.data.data_ptr() != weight.data.data_ptr()
 
 
 FP8 = torch.zeros(2, 4, 8).to(torch.float8_e4m3fn)
