@@ -172,7 +172,10 @@ def as_sizes(
     if not isinstance(sizes, Tensor):
         if not isinstance(sizes, list | tuple):
             raise TypeError(f"{name} must be a tensor or a list, got {type(sizes).__name__}")
-        sizes = torch.tensor(sizes, dtype=None if sizes else torch.int64, device="cpu")
+        try:
+            sizes = torch.tensor(sizes, dtype=None if sizes else torch.int64, device="cpu")
+        except (OverflowError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"{name} must hold integers that fit int64, got {sizes}") from error
     if sizes.dtype not in _INDEX_DTYPES:
         raise TypeError(f"{name} must be int32 or int64, got {sizes.dtype}")
     shape = sizes.shape

@@ -54,7 +54,10 @@ class ParallelForward:
         self.nowhere = self.ranks.new_full((), -1)
         self.zero, self.one = self.owner.new_zeros(1), self.owner.new_ones(1)
 
-    def __call__(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def __call__(
+        self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, max_slots: int | None = None
+    ) -> Tensor:
+        """`max_slots` is not needed: the ranks tell each other the exact number."""
         # The sync ends a compiled graph anyway, and leaves nothing here to fuse.
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(x, top_k_index, top_k_weights)

@@ -59,6 +59,11 @@ TAKE_OPTIONS = [
 ]
 
 
+@pytest.mark.parametrize("size", [2**70, -(2**70), None, "4"])
+def test_sizes_that_make_no_tensor(size):
+    assert_refused("grouped_linear", {"group_sizes": [size, 0, 0]}, ["int64", str(size)])
+
+
 @pytest.mark.parametrize("container", [list, torch.tensor], ids=["list", "host tensor"])
 @pytest.mark.parametrize("name", TAKE_SIZES)
 def test_bad_sizes_on_the_host(backend, name, container):

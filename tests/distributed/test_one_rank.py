@@ -65,6 +65,12 @@ def test_the_parallel_layer_equals_the_plain_one(mesh, tokens, backend, half, di
         checks.assert_rows_within(whole(tensor), expected[name].double(), bound, name)
 
 
+def test_max_slots_is_accepted(mesh):
+    layer, _ = layers(mesh, torch.bfloat16)
+    tensors = batch(30, torch.bfloat16)[:3]
+    assert torch.equal(layer(*tensors, max_slots=30 * TOP_K), layer(*tensors))
+
+
 @pytest.mark.gpu
 def test_one_host_sync_a_step(mesh):
     layer, _ = layers(mesh, torch.bfloat16)
