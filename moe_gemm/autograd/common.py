@@ -10,6 +10,10 @@ from torch.autograd import forward_ad
 
 from moe_gemm.operators import recording
 
+# In multiply-adds: about 100 µs of a large GPU, and what it could do while it moves one weight.
+_WORK_PER_EXCEPTION = 2**35
+_WORK_PER_WEIGHT = 256
+
 
 def needs_graph(*tensors: Tensor | None) -> bool:
     """Whether a call on these tensors has to go through a Function."""
@@ -66,6 +70,41 @@ def _joiner(function: Any) -> Callable[..., Tensor]:
     twin = type(function.__name__, (torch.autograd.Function,), methods)
     # Function.apply only adds handling for functorch, under which nothing is replayed.
     return super(torch.autograd.Function, twin).apply  # type: ignore[arg-type, misc]
+
+
+def needed_gradients(
+    ctx: Any, rows: Tensor | None = None, weight: Tensor | None = None
+) -> tuple[bool, ...]:
+    """`ctx.needs_input_grad`, less what `autograd.grad` or `backward(inputs=)` did not ask for.
+
+    Asking the engine about a leaf that `autograd.grad` returns costs a C++ exception, 10 µs or
+    more. So leaves are asked about only while the product of `rows` and `weight` hides that, or if
+    they have a `main_grad`, where a needless gradient would be a wrong one.
+    """
+    needs = ctx.needs_input_grad
+    # The second test is the engine's own for a pass that runs the whole graph.
+    if torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid():
+        return needs
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    if len(nodes) != needs.count(True):  # a view made under no_grad needs one, but has no node
+        return needs
+    exceptions = 0
+    if rows is not None and weight is not None:
+        work = max(rows.numel() * weight.shape[-1], _WORK_PER_WEIGHT * weight.numel())
+        exceptions = work // _WORK_PER_EXCEPTION
+    needed = list(needs)
+    for index in reversed([i for i, need in enumerate(needs) if need]):  # weights come last
+        node = nodes.pop()
+        if (
+            type(node) is not torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+            or exceptions > 0
+            or MainGrad.of(node.variable) is not None
+        ):
+            try:
+                needed[index] = torch._C._will_engine_execute_node(node)
+            except RuntimeError:
+                exceptions -= 1
+    return tuple(needed)
 
 
 def creates_graph() -> bool:

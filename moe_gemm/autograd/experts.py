@@ -12,6 +12,7 @@ from moe_gemm.autograd.common import (
     apply,
     creates_graph,
     in_memory,
+    needed_gradients,
     needs_graph,
     packed_rows,
 )
@@ -104,8 +105,11 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dy, saved, needs = in_memory(dy), ctx.saved_tensors, ctx.needs_input_grad[1:7]
-        if creates_graph():
+        dy, saved = in_memory(dy), ctx.saved_tensors
+        needs = needed_gradients(ctx, saved[0], saved[3])[1:7]  # h and gate_up
+        if not any(needs):  # `inputs=` names only the output
+            results = []
+        elif creates_graph():
             results = _differentiable_gradients(dy, needs, ctx.constants[0], saved[1:])
         else:
             results = _fused_gradients(dy, *ctx.constants, *needs, *saved)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import in_memory, needs_graph, packed_rows
+from moe_gemm.autograd.common import in_memory, needed_gradients, needs_graph, packed_rows
 from moe_gemm.autograd.products import gemm, group_sum, wgrad
 from moe_gemm.operators import lists, products
 from moe_gemm.operators.library import Options, Weight
@@ -55,12 +55,13 @@ class _GemmList(torch.autograd.Function):
         options, count, dy = ctx.options, len(ctx.rows), packed_rows(in_memory(dy))
         xs, weights, dys = tensors[:count], tensors[count:], dy.split_with_sizes(ctx.rows)
         results: list[Tensor | None] = [None] * (2 * count)
+        needs = needed_gradients(ctx, dy, weights[0])
 
         def stack(chosen: list[int]) -> tuple[Tensor, Tensor]:
             stacked = dy if len(chosen) == count else torch.cat([dys[g] for g in chosen])
             return stacked, _send_rows([ctx.rows[g] for g in chosen], dy.device)
 
-        chosen = [g for g in range(count) if ctx.needs_input_grad[4 + g]]
+        chosen = [g for g in range(count) if needs[4 + g]]
         if chosen:
             if weight_scale is None:
                 dx = gemm_list([dys[g] for g in chosen], [weights[g].T for g in chosen], options)
@@ -71,7 +72,7 @@ class _GemmList(torch.autograd.Function):
                 dx = gemm(stacked, None, weight, sizes, None, True, options)
             for g, part in zip(chosen, dx.split([ctx.rows[g] for g in chosen]), strict=True):
                 results[g] = part
-        chosen = [g for g in range(count) if ctx.needs_input_grad[4 + count + g]]
+        chosen = [g for g in range(count) if needs[4 + count + g]]
         if chosen:
             stacked, sizes = stack(chosen)
             column_major = products.is_column_major(weights[chosen[0]])
@@ -79,6 +80,6 @@ class _GemmList(torch.autograd.Function):
             for g, part in zip(chosen, dw.unbind(), strict=True):
                 results[count + g] = part
         dbias = None
-        if ctx.needs_input_grad[1]:
+        if needs[1]:
             dbias = group_sum(dy, _send_rows(ctx.rows, dy.device), options)
         return None, dbias, None, None, *results

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import MainGrad, apply, in_memory, needs_graph, packed_rows
+from moe_gemm.autograd.common import (
+    MainGrad,
+    apply,
+    in_memory,
+    needed_gradients,
+    needs_graph,
+    packed_rows,
+)
 from moe_gemm.operators import products
 from moe_gemm.operators.library import Options, Weight, already_checked
 from moe_gemm.operators.replay import by_value, replayed
@@ -74,8 +81,8 @@ class _Gemm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dy = in_memory(dy)
-        results = _gradients(dy, *ctx.saved_tensors, *ctx.constants, *ctx.needs_input_grad[:3])
+        dy, saved = in_memory(dy), ctx.saved_tensors
+        results = _gradients(dy, *saved, *ctx.constants, *needed_gradients(ctx, dy, saved[1])[:3])
         return *results, None, None, None, None, None, None, None, None
 
 
@@ -125,8 +132,9 @@ class _Wgrad(torch.autograd.Function):
         gradient = in_memory(gradient)
         weight = Weight(gradient if products.is_column_major(gradient) else gradient.contiguous())
         ddy = dx = None
-        if ctx.needs_input_grad[0]:
+        needs = needed_gradients(ctx, dy, gradient)
+        if needs[0]:
             ddy = gemm(x, None, weight, sizes, None, False, ctx.constants)
-        if ctx.needs_input_grad[1]:
+        if needs[1]:
             dx = gemm(dy, None, weight, sizes, None, True, ctx.constants)
         return ddy, dx, None, None, None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import creates_graph, in_memory, needs_graph
+from moe_gemm.autograd.common import creates_graph, in_memory, needed_gradients, needs_graph
 from moe_gemm.operators import routing
 
 
@@ -73,11 +73,12 @@ class _Combine(torch.autograd.Function):
         if weights is None:
             return _move(gradient, tokens, row, backend), None, None, None
         dy = dweights = None
-        if ctx.needs_input_grad[1]:
+        needs = needed_gradients(ctx)
+        if needs[1]:
             wide = routing.accumulator_dtype(y.dtype)
             dots = (_move(gradient, tokens, row, backend) * y).sum(1, keepdim=True, dtype=wide)
             dweights = _move(dots, flat_row, slots, backend).view(row.shape).to(weights.dtype)
-        if ctx.needs_input_grad[0]:
+        if needs[0]:
             row_weights = _move(weights.reshape(row.numel(), 1), slots, flat_row, backend)
             if creates_graph():
                 dy = (_move(gradient, tokens, row, backend) * row_weights).to(gradient.dtype)

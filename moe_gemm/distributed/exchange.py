@@ -95,6 +95,7 @@ def _finish(ctx: Any, exchange: Exchange, outputs: list[Tensor]) -> tuple[Tensor
 
 
 def _needed(ctx: Any, gradients: Sequence[Tensor]) -> list[Tensor]:
+    # Not narrowed to this backward's `inputs=`: all ranks must run the same collectives.
     return [g for g, need in zip(gradients, ctx.needs_input_grad[1:], strict=True) if need]
 
 

@@ -7,6 +7,7 @@ import torch
 from torch.utils import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from moe_gemm.autograd import common
 from moe_gemm.kernels.contract import Gemm, GroupSum, Wgrad
 from tests.conformance import cases
 from tests.conformance.cases import FUNCTIONS
@@ -82,6 +83,46 @@ def test_no_work_for_a_gradient_that_nobody_needs(backend, half, entry, trained,
 def test_one_gradient_of_a_layer_alone(backend, half, trained):
     case = cases.build("moe_experts", half, [9, 5], backend=backend)
     case.check(frozen=case.tensors.keys() - {trained})
+
+
+@pytest.mark.parametrize("entry", FUNCTIONS)
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("large", [False, True])
+def test_an_input_left_out_of_a_backward_costs_no_more_than_a_frozen_one(
+    entry, create_graph, large, monkeypatch
+):
+    """A small product asks the engine only about tensors that are not leaves."""
+    if large:
+        monkeypatch.setattr(common, "_WORK_PER_EXCEPTION", 1)
+    case = cases.build(entry, torch.float32, [9, 5], 16, 32, tail=0)
+
+    def gradient(name, tensors):
+        tensors = tensors if large else {key: tensor.clone() for key, tensor in tensors.items()}
+        y = case.forward(**tensors)
+        with recorded_problems() as problems:
+            result = torch.autograd.grad(y, tensors[name], case.dy, create_graph=create_graph)
+        return result, sum(type(problem) in (Gemm, Wgrad, GroupSum) for problem in problems)
+
+    for name in case.tensors:
+        alone = gradient(name, {name: case.leaves()[name]})
+        torch.testing.assert_close(gradient(name, case.leaves()), alone)
+
+
+def test_a_backward_that_asks_only_for_the_output():
+    case = cases.build("moe_experts", torch.float32, [9, 5])
+    y = case.forward(**{name: leaf.clone() for name, leaf in case.leaves().items()})
+    with recorded_problems() as problems:
+        y.backward(case.dy, inputs=[y])
+    assert not problems
+
+
+def test_an_input_that_requires_grad_but_has_no_node():
+    case = cases.build("stacked", torch.float32, [9, 5])
+    leaves = case.leaves()
+    with torch.no_grad():
+        leaves["x"] = leaves["x"][:]
+    (actual,) = torch.autograd.grad(case.forward(**leaves), leaves["weight"], case.dy)
+    checks.assert_equal(actual, case.expected()["weight.grad"])
 
 
 def saved_bytes(case, leaves):

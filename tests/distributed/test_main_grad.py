@@ -1,9 +1,14 @@
 """Weight gradients that go straight into an fp32 main_grad, on every back end."""
 
+from functools import partial
+
+import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from moe_gemm import grouped_linear, moe_experts
+from tests.conformance import cases
 from tests.support import checks, inputs, oracles
 
 
@@ -49,6 +54,27 @@ def test_the_expert_layer_adds_each_gradient_once(backend, half):
         assert parameter.grad_added_to_main_grad == name.endswith("proj")
         bound = 2 * torch.finfo(half).eps
         checks.assert_rows_within(parameter.main_grad, 2 * exact[f"{name}.grad"], bound, name)
+
+
+@pytest.mark.parametrize("entry", ["stacked", "moe_experts"])
+@pytest.mark.parametrize("input_pass", [torch.autograd.grad, torch.autograd.backward])
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_split_backward_adds_once(entry, input_pass, checkpointed):
+    case = cases.build(entry, torch.bfloat16, [9, 5], tail=0)
+    whole, split = ({n: with_main_grad(case.tensors[n]) for n in case.weights} for _ in range(2))
+    forward = case.forward
+    if checkpointed:
+        forward = partial(checkpoint, forward, use_reentrant=False)
+    for _ in range(5):  # the last calls are replayed
+        x = case.leaves()["x"]
+        forward(x=x, **whole).backward(case.dy)
+        loss = (forward(x=x, **split) * case.dy).sum()
+        input_pass(loss, inputs=[x], retain_graph=True)
+        assert not any(weight.grad_added_to_main_grad for weight in split.values())
+        loss.backward(inputs=list(split.values()))
+        for name, weight in split.items():
+            assert torch.equal(weight.main_grad, whole[name].main_grad)
+            weight.grad_added_to_main_grad = False
 
 
 def test_a_view_of_the_weight_is_left_to_the_hook():
