@@ -40,9 +40,9 @@ class Descriptor(NamedTuple):
     """A TMA descriptor, less its address."""
 
     dtype: torch.dtype
-    shape: list[int]
-    strides: list[int]
-    block: list[int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block: tuple[int, ...]
 
 
 class Scalar(NamedTuple):
@@ -77,6 +77,7 @@ class Kernel:
         scalars = [_scalar(name, arguments[name]) for name in names]
         self._values = [_map(scalar, lambda s: s.value) for scalar in scalars]
         self._descriptors = [(i, m) for i, m in enumerate(memory) if isinstance(m, Descriptor)]
+        self._describers = [(i, _describer(m)) for i, m in self._descriptors]
         self.shared = 0  # bytes
         if target.backend == "interpreter":
             return
@@ -84,24 +85,46 @@ class Kernel:
         compiled = build(function, target, tuple(types), num_warps, num_stages)
         self.shared = compiled.metadata.shared
         if target.device is not None and self.shared <= target.shared:
-            self._run = compiled[self._grid]
+            self._run = compiled.run  # which loads the kernel
+            # Indexing `compiled` with the grid would add the launch hooks, and their host time.
+            self._header = compiled.function, compiled.packed_metadata, None, None, None
             self._stream = triton.runtime.driver.active.get_current_stream
 
     def __call__(self, *tensors: torch.Tensor | None) -> None:
         if self._target.backend == "interpreter":
             views = [t.view(torch.uint8) if _is_fp8(t) else t for t in tensors]  # type: ignore[union-attr]
-            self._function[self._grid](*self._describe(views, views), *self._values)
+            for i, descriptor in self._descriptors:
+                views[i] = _described(views[i], descriptor)
+            self._function[self._grid](*views, *self._values)
             return
         # Given a tensor rather than its address, Triton asks the driver about it.
         memory = [None if t is None else t.data_ptr() for t in tensors]
-        if self._descriptors:
-            memory = self._describe(memory, tensors)
-        self._run(*memory, *self._values, stream=self._stream(self._target.device))
+        for i, describe in self._describers:
+            memory[i] = describe(memory[i])
+        stream = self._stream(self._target.device)
+        self._run(*self._grid, stream, *self._header, *memory, *self._values)
 
-    def _describe(self, memory: list[Any], tensors: Any) -> list[Any]:
-        for i, descriptor in self._descriptors:
-            memory[i] = TensorDescriptor(tensors[i], *descriptor[1:])
-        return memory
+
+class _Address(NamedTuple):
+    """What a descriptor needs of its tensor, which a plan may not keep."""
+
+    value: int
+    dtype: torch.dtype
+
+    def data_ptr(self) -> int:
+        return self.value
+
+
+def _described(base: Any, descriptor: Descriptor) -> Any:
+    return TensorDescriptor(base, *map(list, descriptor[1:]))
+
+
+@functools.lru_cache(maxsize=512)
+def _describer(descriptor: Descriptor) -> Callable[[Any], Any]:
+    """From an address to its descriptor, checked only once: the allocator reuses addresses."""
+    return functools.lru_cache(maxsize=64)(
+        lambda address: _described(_Address(address, descriptor.dtype), descriptor)
+    )
 
 
 @functools.cache
@@ -173,6 +196,6 @@ def _memory_type(memory: Memory, target: Target) -> Scalar:
     as_bytes = memory.dtype in FP8_DTYPES and memory.dtype != target.fp8
     element = _TYPES[torch.uint8 if as_bytes else memory.dtype]
     if isinstance(memory, Descriptor):
-        return Scalar(None, f"tensordesc<{element}{memory.block}>")
+        return Scalar(None, f"tensordesc<{element}{list(memory.block)}>")
     aligned = isinstance(memory, Pointer) and memory.aligned
     return Scalar(None, f"*{element}", VECTOR_BYTES if aligned else 1)

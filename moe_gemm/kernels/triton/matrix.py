@@ -95,14 +95,15 @@ def by_tma(tensor: Tensor, rows: int, columns: int, ragged: bool = True) -> Matr
         if tensor.nbytes < _MIN_RAGGED_BYTES:
             return plain
         made = create_ragged_descriptor(tensor, [rows, columns])
-        memory = Descriptor(tensor.dtype, made.shape, made.strides, made.block_shape)
+        memory = Descriptor(tensor.dtype, (*made.shape,), (*made.strides,), (*made.block_shape,))
         return Matrix(memory, plain.layout, "ragged")
     block, access = [1, rows, columns], "rows"
     if strides[2] != 1:
         access = "columns"
         shape, strides, block = ([v[0], v[2], v[1]] for v in (shape, strides, block))
     strides[0] = strides[0] or strides[1]
-    return Matrix(Descriptor(tensor.dtype, shape, strides, block), plain.layout, access)
+    memory = Descriptor(tensor.dtype, (*shape,), (*strides,), (*block,))
+    return Matrix(memory, plain.layout, access)
 
 
 def halves_by_tma(tensor: Tensor, rows: int, columns: int) -> Matrix:
@@ -111,9 +112,9 @@ def halves_by_tma(tensor: Tensor, rows: int, columns: int) -> Matrix:
     if not isinstance(whole.memory, Descriptor) or whole.access != "rows":
         return by_pointer(tensor, ragged=False)
     dtype, (groups, height, width), (group, row, _), _ = whole.memory
-    shape, strides = [groups, 2, height // 2, width], [group, height // 2 * row, row, 1]
+    shape, strides = (groups, 2, height // 2, width), (group, height // 2 * row, row, 1)
     return Matrix(
-        Descriptor(dtype, shape, strides, [1, 2, rows // 2, columns]), whole.layout, "halves"
+        Descriptor(dtype, shape, strides, (1, 2, rows // 2, columns)), whole.layout, "halves"
     )
 
 
