@@ -117,6 +117,7 @@ def test_num_sms_changes_no_result(backend, half, num_sms):
         pytest.param([0, 6000, 0, 3], 4104, 72, id="short reduction"),
         pytest.param([1, 0, 3, 8, 0, 17, 2, 0], 4096, 2056, id="few rows"),
         pytest.param([5000, 4999, 5001], 64, 72, id="small weights"),
+        pytest.param([1500, 0, 2177, 1], 1034, 1023, id="aligned copies"),
     ],
 )
 def test_several_tiles_for_each_multiprocessor(backend, sizes, n, k):
@@ -127,6 +128,28 @@ def test_several_tiles_for_each_multiprocessor(backend, sizes, n, k):
 def test_long_sums_keep_fp32_precision(backend, dtype):
     options = {"make": inputs.normal, "backend": backend}
     cases.build("stacked", dtype, [3000, 100], 256, 2048, **options).check()
+
+
+@pytest.mark.gpu
+def test_large_fp32_products_keep_every_bit_and_infinities(device):
+    x, eye = torch.randn(4096, 1024, device=device), torch.eye(1024, device=device)
+    x *= 2.0 ** torch.randint(-60, 60, x.shape, device=device)
+    checks.assert_equal(ops.fprop(x, eye.expand(2, -1, -1), [4000, 96]), x)
+    x[7, 3] = -torch.inf
+    y = ops.fprop(x, torch.rand(2, 1024, 1024, device=device) + 1, [4000, 96])
+    assert y[7].isneginf().all()
+    assert y.isfinite().sum() == y.numel() - 1024
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fprop", "dgrad", "wgrad"])
+def test_tf32_is_exact_on_small_integers(name):
+    call, expected = product(name, torch.float32, [1500, 0, 2177, 1], 1032, 1024)
+    torch.set_float32_matmul_precision("high")
+    try:
+        checks.assert_equal(call(), expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def product(name, dtype, sizes=cases.SIZES, n=72, k=40):

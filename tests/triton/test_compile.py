@@ -49,7 +49,8 @@ def test_kernels_fit_in_shared_memory(arch):
 @pytest.mark.parametrize("arch", TARGETS)
 def test_products_use_tensor_cores(arch):
     for family, kernel in products(arch):
-        assert family == "fp32" or uses(kernel, MMA[arch]), family
+        if family != "fp32" or arch in ("sm_80", "sm_90"):
+            assert uses(kernel, MMA[arch]), family
 
 
 @pytest.mark.parametrize("arch", TARGETS)

@@ -53,7 +53,7 @@ def arithmetic(
 ) -> dict[str, Any]:
     """The fields of `Loop` that say how blocks are multiplied."""
     return {
-        "precision": precision,
+        "precision": "bf16x6" if tile.emulated and precision == "ieee" else precision,
         "promote": min(tile.k, 128) if work.promoted else None,
         "fnuz": dtype == torch.float8_e4m3fnuz,
         # Hopper's MMAs read their first operand's registers while they run, and Triton 3.6 lets

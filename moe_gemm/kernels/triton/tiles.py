@@ -24,10 +24,11 @@ class Tile:
     tma: bool = False
     persistent: bool = False  # one program a multiprocessor, which loads ahead into its next tile
     swap: bool = False  # computes the transpose, so that the weight is the MMA's first operand
+    emulated: bool = False  # full-precision fp32 as six products of bf16 parts, on the tensor cores
 
     @property
     def description(self) -> str:
-        traits = [name for name in ("tma", "persistent", "swap") if getattr(self, name)]
+        traits = [name for name in ("tma", "persistent", "swap", "emulated") if getattr(self, name)]
         shape = f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
         return ", ".join([shape, *traits])
 
@@ -63,6 +64,8 @@ def choose(work: Work, target: Target) -> Tile | str:
             m, 128 if work.kind == "activate" else 64, 2 * k, 4, 2 if amd else 4, swap=not amd
         )
     few = work.groups * work.m * work.n < 128 * 128 * target.sms
+    if work.itemsize == 4 and target.capability in (80, 90):  # whose tensor cores are fast enough
+        return Tile(64 if few else 128, 128, k, 4 if few else 8, chunk=64, emulated=True)
     if work.itemsize == 4:
         n = 128 if work.kind == "activate" else 64
         return Tile(128, n, 16, warps=n // 16, stages=2 if amd else 3)
