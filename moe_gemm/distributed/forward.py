@@ -72,11 +72,11 @@ class ParallelForward:
         k = top_k_index.shape[1]
         arguments.check_shape("top_k_index", top_k_index, (x.shape[0], k))
         weights = arguments.as_router_weights("top_k_weights", top_k_weights, top_k_index, x.dtype)
-        plan = self._plan(x, top_k_index, weights)
-
         # Ids are exact as floats, and so share a collective with the weights.
-        weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-        choices = torch.cat((top_k_index, weights), dim=1)
+        wide = weights.to(torch.promote_types(x.dtype, torch.float32))
+        choices = torch.cat((top_k_index, wide), dim=1)
+
+        plan = self._plan(x, top_k_index, weights)  # the GPU idles from here until the experts run
         rows, choices = plan.exchange.send(
             _joining_backward(x, plan.x_needs_grad),
             _joining_backward(choices, plan.weights_need_grad),
