@@ -2,22 +2,35 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 Function = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"]
 _FUNCTIONS = get_args(Function)
+
+
+def _clamp_cuts_ties() -> bool:
+    """Whether `torch.clamp` gives no gradient to a value that equals its limit: releases differ."""
+    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad():
+        one = torch.ones((), device="cpu", requires_grad=True)
+        node: Any = one.clamp(max=1).grad_fn
+        return not node(one)  # autograd's engine would start the GPU's driver
+
+
+_CUTS_TIES = _clamp_cuts_ties()
 
 
 class Activation(NamedTuple):
     """`f(h)`, or, when gated, `f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`.
 
     "silu" is `v * sigmoid(alpha * v)`. Gate and up are the two halves of h's last dimension, or its
-    even and odd columns when `interleaved`. As in `torch.clamp`, a NaN passes a clamp, and so does
-    the gradient of a value that equals the limit.
+    even and odd columns when `interleaved`. A NaN, and the gradient of a value that equals the
+    limit, are treated as `torch.clamp` treats them.
     """
 
     function: Function
@@ -45,9 +58,16 @@ class Activation(NamedTuple):
         activated = self._function(gate)
         torch.mul(da, activated, out=dup)
         if self.limit != math.inf:
-            dgate.masked_fill_(raw_gate > self.limit, 0)
-            dup.masked_fill_(raw_up.abs() > self.limit, 0)
+            is_cut = torch.ge if _CUTS_TIES else torch.gt
+            dgate.masked_fill_(is_cut(raw_gate, self.limit), 0)
+            dup.masked_fill_(is_cut(raw_up.abs(), self.limit), 0)
         return activated.mul_(up)
+
+    def kernel_limit(self) -> float:
+        """The limit for kernels, which work in fp32 and cut the gradient only beyond it."""
+        if not self.gated or self.limit == math.inf:
+            return math.inf
+        return float(np.nextafter(self.limit, 0, dtype=np.float32) if _CUTS_TIES else self.limit)
 
     def _split(self, h: Tensor) -> tuple[Tensor, Tensor]:
         if self.interleaved:

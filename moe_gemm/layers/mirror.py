@@ -85,7 +85,7 @@ class Mirror:
         """The weight on the mirrored buffer, ready for use."""
         if not torch.compiler.is_compiling():
             self.sync()
-        elif not torch.compiler._is_exporting_flag:  # Dynamo 2.11 takes is_exporting() for True
+        elif not _is_exporting():
             return replace(weight, zero=torch.ops.moe_gemm.sync_mirror(weight.data, weight.zero))
         return weight
 
@@ -102,6 +102,11 @@ class Mirror:
             return
         if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
             self.sync()
+
+
+def _is_exporting() -> bool:
+    # Dynamo 2.11 takes the function for True, and later releases drop the flag behind it.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def _checksums(loan: _Loan) -> Any:

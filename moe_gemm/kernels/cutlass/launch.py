@@ -115,7 +115,7 @@ def _constants(
         p.sizes is not None and p.check_sizes,
         zeroed_bytes,
         f.alpha,
-        f.limit if f.gated else float("inf"),
+        f.kernel_limit(),
         f.up_offset,
     )
 

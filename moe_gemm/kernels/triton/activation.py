@@ -30,8 +30,9 @@ class Numbers(NamedTuple):
 
 
 def split(activation: Activation) -> tuple[Form, Numbers]:
-    function, gated, interleaved, alpha, limit, up_offset = activation
-    form = Form(function, gated, gated and interleaved, gated and limit != math.inf)
+    function, gated, interleaved, alpha, _, up_offset = activation
+    limit = activation.kernel_limit()
+    form = Form(function, gated, gated and interleaved, limit != math.inf)
     return form, Numbers(*(Scalar(float(v), "fp32") for v in (alpha, limit, up_offset)))
 
 

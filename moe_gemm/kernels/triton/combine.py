@@ -55,7 +55,7 @@ def _combine(y, row, weights, out, y_layout, weights_layout, out_layout, top_k):
     total = tl.zeros([_TOKENS, _COLUMNS], tl.float32)
     for done in range(0, top_k, UNROLL):
         for i in tl.static_range(UNROLL):
-            inside = (token < out_layout.rows) & (done + i < top_k)
+            inside = token < tl.where(done + i < top_k, out_layout.rows, 0)
             source = tl.load(row + token * top_k + done + i, inside, other=-1)
             wanted = (source >= 0)[:, None] & (columns < y_layout.columns)
             pointers = element(y, y_layout, source[:, None], columns)

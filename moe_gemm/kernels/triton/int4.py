@@ -30,7 +30,7 @@ class Quantization(NamedTuple):
 @triton.jit
 def _parameters(base, layout, group, runs, rows):
     base += tl.cast(group, tl.int64) * layout.group_stride
-    inside = (runs < layout.rows) & (rows < layout.columns)
+    inside = rows < tl.where(runs < layout.rows, layout.columns, 0)
     return tl.load(element(base, layout, runs, rows), inside, other=0.0).to(tl.float32)
 
 

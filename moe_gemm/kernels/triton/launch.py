@@ -155,6 +155,7 @@ def build(
         "num_stages": num_stages,
         "debug": True,  # keeps the kernels' own assertions,
         "sanitize_overflow": False,  # and adds none
+        "enable_fp_fusion": True,  # which Triton 3.10 no longer does unasked
     }
     gpu = GPUTarget(target.backend, target.arch, target.warp_size)
     return triton.compile(source, target=gpu, options=options)
