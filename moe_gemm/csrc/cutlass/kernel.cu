@@ -32,7 +32,8 @@ INLINE void consume(Params const& p, int warpgroup) {
     Affine affine;
     if constexpr (!kPingpong) affine.fetch(p, tile, warpgroup);
     // WGMMA can start a sum by itself, but only a clear frees the registers for the epilogue before.
-    if (!kDefers) clear(d);
+    // Without one, CUDA 12's compiler also serialises the WGMMAs.
+    if (!kDefers || __CUDACC_VER_MAJOR__ < 13) clear(d);
     if constexpr (kPingpong) await_turn(warpgroup);
     auto const meanwhile = [&] { writer.resume(p, warpgroup); };
     if ((kWgrad || kSplit > 1) && tile.depth == 0) {
