@@ -9,7 +9,7 @@ namespace moe {
 INLINE int64_t grouped_rows(Params const& p) {
   int64_t total = 0;
   bool bad = false;
-  #pragma unroll 4
+#pragma unroll 4
   for (int g = lane(); g < p.groups; g += 32) {
     bad |= p.raw_size(g) != p.size(g);
     total += p.size(g);

@@ -63,7 +63,8 @@ struct Share {
     for (int column = 0; column < kColumns; column += kChunk) {
       if (column != first) continue;
       CUTE_UNROLL
-      for (int i = 0; i < kOwnBlocks; ++i) rounded.stage(i, column, kChunk, lines(warpgroup, first_own_block(warpgroup) + i));
+      for (int i = 0; i < kOwnBlocks; ++i)
+        rounded.stage(i, column, kChunk, lines(warpgroup, first_own_block(warpgroup) + i));
     }
     sync_team(warpgroup);
   }
@@ -81,7 +82,8 @@ struct Share {
 
     Walk() = default;
     INLINE Walk(void const* matrix, uint32_t stride, Tile const& tile, int64_t byte)
-        : at((uint8_t*)matrix + uint64_t(tile.start + tile.n + line()) * stride + byte), step(uint64_t(stride) * kApart) {}
+        : at((uint8_t*)matrix + uint64_t(tile.start + tile.n + line()) * stride + byte),
+          step(uint64_t(stride) * kApart) {}
 
     INLINE T* next() {
       T* const item = reinterpret_cast<T*>(at);
@@ -96,7 +98,8 @@ struct Share {
 
     INLINE Walks(void const* matrix, uint32_t stride, Tile const& tile, int feature, int features) {
       CUTE_UNROLL
-      for (int v = 0; v < kVectors; ++v) walks[v] = {matrix, stride, tile, 2ll * Preactivation::column(v, feature, features)};
+      for (int v = 0; v < kVectors; ++v)
+        walks[v] = {matrix, stride, tile, 2ll * Preactivation::column(v, feature, features)};
     }
   };
 };
@@ -151,7 +154,8 @@ struct Writer<Epilogue::activate_backward> : FinishesAtOnce {
     int const feature = tile.m + Own::offset(), tokens = feature < p.m ? tile.width - Own::line() : 0;
     Own::Walks h_in(p.h, p.h_stride, tile, feature, p.m), dh_out(p.out_base, p.out_stride, tile, feature, p.m);
     Own::Walk<uint4> weighted_out(p.weighted, p.weighted_stride, tile, 2ll * feature);
-    Own::Walk<float> dots(p.dots, 4 * ceil_div(p.m, kBlock), tile, feature / kBlock * 4), weights(p.row_weights, 4, tile, 0);
+    Own::Walk<float> dots(p.dots, 4 * ceil_div(p.m, kBlock), tile, feature / kBlock * 4),
+        weights(p.row_weights, 4, tile, 0);
     CUTE_NO_UNROLL
     for (int first = 0; first < tile.width; first += kChunk) {
       Preactivation h[Own::kItems];

@@ -53,7 +53,8 @@ struct Gather {
       if (step + 8 < tile.steps()) look_up(tile.start + (step + 8 + vector()) * uint32_t(kDepth), p.tokens);
     }
     CUTE_UNROLL
-    for (int i = 0; i < kPasses; ++i) point(i, step, kWgrad ? __shfl_sync(kAllLanes, tokens[i], step % 8, 8) : coming[i]);
+    for (int i = 0; i < kPasses; ++i)
+      point(i, step, kWgrad ? __shfl_sync(kAllLanes, tokens[i], step % 8, 8) : coming[i]);
   }
 
   INLINE void copy(int step, int later, Stage& to) const {

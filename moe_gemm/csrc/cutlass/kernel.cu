@@ -43,7 +43,8 @@ INLINE void consume(Params const& p, int warpgroup) {
     } else {
       fitted_mainloop(d, tile, warpgroup, at, meanwhile);
     }
-    if constexpr (kSplit > 1) if (!split.reduce(d)) continue;
+    if constexpr (kSplit > 1)
+      if (!split.reduce(d)) continue;
     if constexpr (kPingpong) affine.fetch(p, tile, warpgroup);
     affine.apply(p, warpgroup, d);
     writer.finish(p, tile, warpgroup, d);

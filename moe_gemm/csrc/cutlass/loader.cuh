@@ -72,7 +72,8 @@ struct TmaStep {
 
   INLINE void issue() const {
     int bytes = 0;
-    if constexpr (kGathered != Operand::a) bytes += kTransposedB ? load_tokens<Operand::a, kBlocks>(p.a, to.a, tile.m) : load_a();
+    if constexpr (kGathered != Operand::a)
+      bytes += kTransposedB ? load_tokens<Operand::a, kBlocks>(p.a, to.a, tile.m) : load_a();
     if constexpr (kGathered != Operand::b)
       bytes += kTransposedB ? load_tokens<Operand::b, ceil_div(kColumns, kBlock)>(p.b, to.b, tile.n) : load_b();
     full.arrive_and_expect_tx(bytes);
@@ -95,7 +96,8 @@ INLINE void schedule_and_load(Params const& p) {
     for (int step = 0; step < tile.steps(); ++step, at.next()) {
       tickets.request(p, step, tile.steps());
       control().empty[at.index].wait(at.phase ^ 1);
-      if (cute::elect_one_sync()) TmaStep{p, tile, a_member, b_member, step, stage(at.index), control().full[at.index]}.issue();
+      if (cute::elect_one_sync())
+        TmaStep{p, tile, a_member, b_member, step, stage(at.index), control().full[at.index]}.issue();
     }
   }
   scheduler.close(p, tickets);

@@ -38,7 +38,8 @@ INLINE void wgmma(cute::int_sequence<kI...>, float* d, bool add, Operands const&
 
 template <int kWidth>
 INLINE void wgmma_shared(float* d, bool add, uint64_t a, uint64_t b) {
-  using Atom = decltype(gmma::ss_op_selector<In, In, float, MmaShape<kWidth>, DescriptorA::kMajor, DescriptorB::kMajor>());
+  using Atom =
+      decltype(gmma::ss_op_selector<In, In, float, MmaShape<kWidth>, DescriptorA::kMajor, DescriptorB::kMajor>());
   wgmma<Atom>(cute::make_int_sequence<kWidth / 2>{}, d, add, a, b);
 }
 
@@ -102,7 +103,8 @@ struct Step<Mma::promoted, kWidth> {
       fence<kWidth>(partial);
       cute::warpgroup_arrive();
       CUTE_UNROLL
-      for (int part = 0; part < kParts; ++part) wgmma_shared<kWidth>(partial, part, a.at(i * kBlockBytes, part), b.at(0, part));
+      for (int part = 0; part < kParts; ++part)
+        wgmma_shared<kWidth>(partial, part, a.at(i * kBlockBytes, part), b.at(0, part));
       cute::warpgroup_commit_batch();
       cute::warpgroup_wait<0>();
       fence<kWidth>(partial);

@@ -20,13 +20,16 @@ struct Affine {
       int const row = tile.block_row(p, first_own_block(warpgroup) + i / 2) + 16 * warp() + lane() / 4 + i % 2 * 8;
       int64_t const at = int64_t(tile.group) * p.m + min(row, p.m - 1);
       if constexpr (kFp8) row_scale[i / 2][i % 2] = p.row_scale ? __ldg(p.row_scale + at) : 1;
-      if constexpr (!kWgrad) if (p.bias) bias[i / 2][i % 2] = p.bias[at];
+      if constexpr (!kWgrad)
+        if (p.bias) bias[i / 2][i % 2] = p.bias[at];
     }
     CUTE_UNROLL
     for (int i = 0; i < kColumnLoads; ++i) {
       int const column = i * kWarpgroup + threadIdx.x % kWarpgroup;
       int64_t const at = (kWgrad ? int64_t(tile.group) * p.n : tile.start) + tile.n + column;
-      column_scale[i] = kFp8 && column < tile.width ? __ldg(p.column_scale + (kGathered == Operand::b ? __ldg(p.gather + at) : at)) : 0;
+      column_scale[i] = kFp8 && column < tile.width
+                            ? __ldg(p.column_scale + (kGathered == Operand::b ? __ldg(p.gather + at) : at))
+                            : 0;
     }
   }
 
@@ -165,7 +168,8 @@ struct Writer<Epilogue::fp32> : FinishesAtOnce {
         if (8 * j >= tile.width) break;
         float const* v = d[i / 2] + 4 * j + i % 2 * 2;
         // L2 adds without a round trip. Each element has one writer, so the sum is repeatable.
-        if (p.accumulate) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target + 8 * j), "f"(v[0]), "f"(v[1]));
+        if (p.accumulate)
+          asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target + 8 * j), "f"(v[0]), "f"(v[1]));
         else *reinterpret_cast<float2*>(target + 8 * j) = {v[0], v[1]};
       }
     }

@@ -54,7 +54,8 @@ struct Tickets {
 
   // Every tile draws one ticket, so the holder of the last knows that the counter is done with.
   INLINE void close(Params const& p, uint32_t tiles) const {
-    if (counted(p) && cluster_rank() == 0 && threadIdx.x == 0 && index == clusters() + tiles - 1) counters[p.counter] = 0;
+    if (counted(p) && cluster_rank() == 0 && threadIdx.x == 0 && index == clusters() + tiles - 1)
+      counters[p.counter] = 0;
   }
 };
 
