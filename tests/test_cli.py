@@ -4,6 +4,7 @@ import json
 import math
 import os
 import sys
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -87,7 +88,7 @@ def test_check_catches_a_wrong_gradient(monkeypatch, capsys):
         return planned._replace(launch=planned.launch._replace(run=launch))
 
     monkeypatch.setattr(dispatch, "plan", plan)
-    monkeypatch.setattr(dispatch, "cache", {})
+    monkeypatch.setattr(dispatch, "cache", OrderedDict())
     assert cli.main(["check"]) == 1
     assert "7 passed, 1 failed" in capsys.readouterr().out
 

@@ -1,6 +1,7 @@
 """Dispatch and composition, on stand-in back ends built on the reference."""
 
 import warnings
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -43,7 +44,7 @@ class Plain:
 def plain(monkeypatch):
     """Takes the place of the back end named "ck"."""
     stand_in = Plain()
-    monkeypatch.setattr(dispatch, "cache", {})
+    monkeypatch.setattr(dispatch, "cache", OrderedDict())
     monkeypatch.setattr(dispatch, "_warned", set())
     monkeypatch.setattr(dispatch, "_load", lambda name: stand_in if name == "ck" else reference)
     return stand_in
@@ -146,6 +147,13 @@ def test_plans_are_cached_by_signature(plain):
     for x in (integers(5, 8), integers(5, 8), integers(41)[1:].view(5, 8)):
         moe_gemm.ops.fprop(x, weight, [2, 3], backend="ck")
     assert (plain.planned, len(plain.ran)) == (2, 3)
+
+
+def test_a_full_cache_drops_only_its_oldest_plan(plain, monkeypatch):
+    monkeypatch.setattr(dispatch, "_MAX_PLANS", 3)
+    for rows in (1, 2, 3, 4, 2, 3, 4, 1):
+        dispatch.run(Gemm(integers(rows, 8), integers(1, 4, 8), None, torch.empty(rows, 4)), "ck")
+    assert (plain.planned, len(dispatch.cache)) == (5, 3)
 
 
 def test_a_failed_build_warns_once_and_falls_back_unless_named(plain, monkeypatch):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -25,7 +26,7 @@ assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 @pytest.fixture(autouse=True)
 def _empty_cache(monkeypatch):
-    monkeypatch.setattr(dispatch, "cache", {})
+    monkeypatch.setattr(dispatch, "cache", OrderedDict())
 
 
 def rand(*shape, dtype=DTYPE):

@@ -3,6 +3,7 @@
 import importlib
 import os
 import warnings
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, cast
@@ -29,7 +30,7 @@ class Plan(NamedTuple):
     declined: dict[str, str]
 
 
-cache: dict[Any, Any] = {}  # launches by signature, and the recordings of calls that make them
+cache = OrderedDict[Any, Any]()  # launches by signature, and recordings of the calls that make them
 _warned: set[str] = set()
 
 
@@ -57,9 +58,10 @@ def remember(key: Any, value: Any, on_gpu: bool) -> None:
     """Adds to the cache, except during a capture, when a back end may decline what it can serve."""
     if on_gpu and torch.cuda.is_current_stream_capturing():
         return
-    if len(cache) >= _MAX_PLANS:
-        cache.clear()
     cache[key] = value
+    # One at a time: a cache that emptied and grew again would set off full garbage collections.
+    if len(cache) > _MAX_PLANS:
+        cache.popitem(last=False)
 
 
 def forget_plans() -> None:

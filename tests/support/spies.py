@@ -1,6 +1,7 @@
 """Views of the work that a public call does."""
 
 import contextlib
+from collections import OrderedDict
 from functools import partial
 from unittest import mock
 
@@ -18,7 +19,7 @@ def intercepted(around):
             launch=chosen.launch._replace(run=partial(around, chosen.launch.run))
         )
 
-    with mock.patch.multiple(dispatch, plan=plan, cache={}):
+    with mock.patch.multiple(dispatch, plan=plan, cache=OrderedDict()):
         yield
 
 
