@@ -17,7 +17,7 @@ from moe_gemm.kernels import ck, dispatch
 from moe_gemm.kernels.ck import build, gpu, instances
 from moe_gemm.kernels.contract import BuildError, Gemm
 from moe_gemm.quantized import Fp8Rows, Fp8Weight
-from tests.ck import catalog
+from tests.ck import catalog, standin
 from tests.conformance import cases
 from tests.support import checks, inputs, oracles
 from tests.support.memory import Guarded, dirty_memory
@@ -201,6 +201,13 @@ def test_a_failed_build_is_announced_and_tried_once(first_use, monkeypatch, tmp_
     with caplog.at_level(logging.WARNING):
         check_falls_back("'moved.hpp' file not found")
     assert caplog.text.count("is compiling a CK kernel") == 1
+
+
+def test_a_refused_launch_leaves_torch_no_error_to_find(first_use, monkeypatch):
+    runtime = standin.runtime()
+    monkeypatch.setattr(runtime, "standin_bind", lambda handle, code: None)
+    check_falls_back("does not run.*invalid device function")
+    assert runtime.hipGetLastError() == 0
 
 
 def test_a_missing_rocm_is_named(first_use, monkeypatch, tmp_path):

@@ -67,4 +67,5 @@ def _launch(library: ctypes.CDLL, choice: Choice, product: abi.Product, out: Ten
         spans = out.new_empty(product.groups + 1, abi.SPAN_FIELDS, dtype=torch.int32)
         product.spans = spans.data_ptr()
     if error := library.moe_gemm_launch(product, choice.workgroups, gpu.stream(out.device)):
+        library.hipGetLastError()  # clears it, or torch would raise it after its own next launch
         raise RuntimeError(f"HIP could not launch a CK kernel: {error.decode()}")

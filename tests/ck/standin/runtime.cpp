@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "runtime.h"
@@ -32,6 +33,9 @@ struct Dim3 {
   uint32_t x, y, z;
 };
 
+enum Error { kSuccess = 0, kInvalidConfiguration = 9, kInvalidDeviceFunction = 98 };
+
+thread_local Error last_error;  // as in HIP 7, only hipGetLastError clears it
 std::mutex launching;
 std::map<const void*, Kernel> kernels;
 std::vector<WorkItem*> items;  // each keeps its fiber from one workgroup to the next
@@ -136,7 +140,8 @@ void standin_bind(const void* handle, Kernel code) { kernels[handle] = code; }
 
 int hipLaunchKernel(const void* handle, Dim3 grid, Dim3 block, void** arguments, size_t, void*) {
   const std::lock_guard lock(launching);
-  if (grid.x == 0 || uint64_t(grid.x) * block.x >> 32) return 9;  // hipErrorInvalidConfiguration
+  if (grid.x == 0 || uint64_t(grid.x) * block.x >> 32) return last_error = kInvalidConfiguration;
+  if (!kernels.contains(handle)) return last_error = kInvalidDeviceFunction;
   while (items.size() < block.x) add_work_item();
   kernel = kernels.at(handle);
   argument = arguments[0];
@@ -145,10 +150,14 @@ int hipLaunchKernel(const void* handle, Dim3 grid, Dim3 block, void** arguments,
     standin_position.workgroup = index;
     run_workgroup(block.x);
   }
-  return 0;
+  return kSuccess;
 }
 
-const char* hipGetErrorString(int) { return "invalid configuration argument"; }
+int hipGetLastError() { return std::exchange(last_error, kSuccess); }
+
+const char* hipGetErrorString(int error) {
+  return error == kInvalidConfiguration ? "invalid configuration argument" : "invalid device function";
+}
 
 // What the compiler calls when a library is loaded; standin_bind takes their place.
 void* __hipRegisterFatBinary(void* binary) { return binary; }
