@@ -165,6 +165,15 @@ def test_the_comparison_leaves_the_seed_alone(first_use):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_the_comparison_may_wait_where_torch_forbids_syncs(first_use, monkeypatch):
+    modes, when_waiting = [2], []
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda t: when_waiting.append(modes[-1]) or t)
+    dispatch.plan(gemm())
+    assert (when_waiting, modes[-1]) == ([0], 2)
+
+
 def test_an_unchecked_kernel_stays_out_of_a_capture(first_use, monkeypatch):
     with monkeypatch.context() as capture:
         capture.setattr(gpu, "capturing", lambda: True)

@@ -1,5 +1,7 @@
 """All that this back end asks torch about the GPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -26,3 +28,15 @@ def stream(device: torch.device) -> int:
 
 def capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
+
+
+@contextmanager
+def allowing_syncs() -> Iterator[None]:
+    """Suspends torch's sync debug mode. Setting it warns, so it is left alone if it is off."""
+    if mode := torch.cuda.get_sync_debug_mode():
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gemm.kernels.ck import launch
+from moe_gemm.kernels.ck import gpu, launch
 from moe_gemm.kernels.ck.instances import Choice, Instance
 from moe_gemm.kernels.contract import FP8_ROW_ALIGNMENT, BuildError, Gemm, Wgrad
 
@@ -17,6 +17,7 @@ _TAIL = 3  # rows in no group
 _WORKGROUPS = 64  # more than any trial has tiles
 
 
+@gpu.allowing_syncs()
 def compare(
     library: ctypes.CDLL,
     choice: Choice,

@@ -8,6 +8,7 @@ alignment and barriers. It says nothing of the GPU's code generation, wait count
 import contextlib
 import ctypes
 import os
+from collections import OrderedDict
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -38,8 +39,9 @@ def installed():
         mock.patch.multiple(
             gpu, describe=lambda device: MI300X, stream=lambda device: 0, capturing=lambda: False
         ),
+        mock.patch.object(torch.cuda, "get_sync_debug_mode", lambda: 0),
         mock.patch.object(fp8, "fp8_dtype", lambda device: torch.float8_e4m3fnuz),
-        mock.patch.object(dispatch, "cache", {}),
+        mock.patch.object(dispatch, "cache", OrderedDict()),
     ):
         yield
 
