@@ -7,7 +7,18 @@
 #include "operator.hpp"
 #include "schedule.hpp"
 
+namespace ck {
+struct gfx9_t;  // only later releases define it
+}
+
 namespace moe_gemm {
+
+// Later releases of CK ask for the architecture.
+template <class Gridwise, class Arch = ck::gfx9_t>
+__device__ constexpr int lds_bytes() {
+  if constexpr (requires { Gridwise::GetSharedMemoryNumberOfByte(); }) return Gridwise::GetSharedMemoryNumberOfByte();
+  else return Gridwise::GetSharedMemoryNumberOfByte(Arch{});
+}
 
 // These stand in for an absent addend or scale, which then needs no instance of its own.
 constexpr int kLongestTileEdge = 256;
@@ -55,7 +66,7 @@ struct Product {
   static_assert(I::kM <= kLongestTileEdge && I::kN <= kLongestTileEdge);
 
   static __device__ void run(const MoeGemmProduct& p) {
-    __shared__ __attribute__((aligned(16))) char lds[Gridwise::GetSharedMemoryNumberOfByte()];
+    __shared__ __attribute__((aligned(16))) char lds[lds_bytes<Gridwise>()];
     if (p.zero_tail) zero_rows_in_no_group(p);
     for (unsigned index = blockIdx.x; index < Tiles::count(p); index += gridDim.x) {
       const Tile tile = Tiles::tile(p, index);
