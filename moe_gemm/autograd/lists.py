@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moe_gemm.autograd.common import in_memory, needed_gradients, needs_graph, packed_rows
 from moe_gemm.autograd.products import gemm, group_sum, wgrad
+from moe_gemm.kernels.contract import is_column_major
 from moe_gemm.operators import lists, products
 from moe_gemm.operators.library import Options, Weight
 
@@ -75,7 +76,7 @@ class _GemmList(torch.autograd.Function):
         chosen = [g for g in range(count) if needs[4 + count + g]]
         if chosen:
             stacked, sizes = stack(chosen)
-            column_major = products.is_column_major(weights[chosen[0]])
+            column_major = is_column_major(weights[chosen[0]])
             dw = wgrad(stacked, torch.cat([xs[g] for g in chosen]), sizes, column_major, options)
             for g, part in zip(chosen, dw.unbind(), strict=True):
                 results[count + g] = part

@@ -14,6 +14,7 @@ from moe_gemm.autograd.common import (
     needs_graph,
     packed_rows,
 )
+from moe_gemm.kernels.contract import is_column_major
 from moe_gemm.operators import products
 from moe_gemm.operators.library import Options, Weight, already_checked
 from moe_gemm.operators.replay import by_value, replayed
@@ -113,7 +114,7 @@ def _gradients(
             products.wgrad_into(left, right, sizes, True, options, buffer)
             dweight = main_grad.mark_added(data)
         else:
-            dweight = wgrad(left, right, sizes, products.is_column_major(data), options)
+            dweight = wgrad(left, right, sizes, is_column_major(data), options)
     return dx, dbias, dweight
 
 
@@ -130,7 +131,7 @@ class _Wgrad(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         dy, x, sizes = ctx.saved_tensors
         gradient = in_memory(gradient)
-        weight = Weight(gradient if products.is_column_major(gradient) else gradient.contiguous())
+        weight = Weight(gradient if is_column_major(gradient) else gradient.contiguous())
         ddy = dx = None
         needs = needed_gradients(ctx, dy, gradient)
         if needs[0]:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from moe_gemm.distributed.forward import ParallelForward
+from moe_gemm.integrations.transformers import experts_forward, is_experts
 from moe_gemm.layers import MoEExperts
 
 if TYPE_CHECKING:
@@ -33,7 +34,11 @@ def parallelize_experts(
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
     _check_mesh(device_mesh)
-    layers = {name: layer for name, layer in module.named_modules() if _is_experts(layer)}
+    layers = {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, MoEExperts) or is_experts(layer)
+    }
     if not layers:
         raise ValueError(
             f"module must hold MoEExperts or transformers' experts, got a {type(module).__name__} "
@@ -69,11 +74,6 @@ def _check_mesh(device_mesh: "DeviceMesh") -> None:
         raise ValueError(f"device_mesh must hold this rank, {dist.get_rank()}, got {device_mesh}")
 
 
-def _is_experts(layer: nn.Module) -> bool:
-    # transformers marks its experts with layout flags, and has no base class for them.
-    return isinstance(layer, MoEExperts) or hasattr(layer, "is_concatenated")
-
-
 def _num_experts(layer: nn.Module) -> int:
     return layer.get_parameter("down_proj").shape[0]
 
@@ -101,8 +101,6 @@ def _check_layer(name: str, layer: nn.Module, ranks: int) -> None:
 
 def _check_implementation(name: str, layer: Any) -> None:
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
-    from moe_gemm.integrations.transformers import experts_forward
 
     chosen = layer.config._experts_implementation
     if getattr(ALL_EXPERTS_FUNCTIONS.get(chosen), "func", None) is not experts_forward:

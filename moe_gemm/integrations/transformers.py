@@ -38,6 +38,7 @@ def register(
 
 
 def is_experts(module: nn.Module) -> bool:
+    """Whether these are transformers' experts, which have no base class."""
     return all(hasattr(module, flag) for flag in _FLAGS)
 
 

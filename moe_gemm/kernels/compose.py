@@ -163,7 +163,7 @@ def solve_empty(p: Problem, solve: Solve) -> None:
             assert_sizes(p.sizes, len(p.out), p.slab)
     elif isinstance(p, Wgrad):
         if p.sizes is not None and p.check_sizes:
-            assert_sizes(p.sizes, len(p.dy if p.dy_gather is None else p.dy_gather), p.slab)
+            assert_sizes(p.sizes, p.rows, p.slab)
         if not p.accumulate:
             p.out.zero_()
     elif isinstance(p, GroupSum | Combine | RouterGrad):

@@ -18,6 +18,12 @@ MAX_GROUPS = 16384
 MAX_DIMENSION = 2**31 - 1024  # rows and features are counted in int32, addresses in int64
 DOT_SPAN = 64  # features per column of ActivateBackward.dots
 FP8_ROW_ALIGNMENT = 128  # of each group in an FP8 Wgrad
+VECTOR_BYTES = 16  # the widest load, and the alignment that it needs
+
+
+def is_column_major(matrices: Tensor) -> bool:
+    """Whether this is the `.mT` view of row-major matrices."""
+    return matrices.stride(-2) == 1 and matrices.stride(-1) != 1
 
 
 class Scattered(NamedTuple):
@@ -117,6 +123,11 @@ class Wgrad(NamedTuple):
     x_scale: Tensor | None = None  # [G,K] fp32
     fast_accum: bool = False
     check_sizes: bool = True
+
+    @property
+    def rows(self) -> int:
+        """M, the length of the reduction over all groups."""
+        return len(self.dy if self.dy_gather is None else self.dy_gather)
 
 
 class GroupSum(NamedTuple):

@@ -1,4 +1,4 @@
-"""Rewrites that make a product faster on any GPU, and so are offered before the product itself."""
+"""Rewrites for speed, on any GPU, which are offered before the product itself."""
 
 from functools import partial
 from typing import Any
@@ -7,15 +7,14 @@ import torch
 from torch import Tensor
 
 from moe_gemm.kernels.compose import Rewrite, Solve, Step, epilogue_after
-from moe_gemm.kernels.contract import Gemm, Problem, Wgrad
+from moe_gemm.kernels.contract import VECTOR_BYTES, Gemm, Problem, Wgrad, is_column_major
 
 _TILE = 128  # the side of the smallest wgrad tile that runs near full speed
 _MIN_PART_ROWS = 512
 _MIN_SAVED_ROWS = 6000  # a tile reduces this many rows in the time of a split's extra launches
 
-_VECTOR_BYTES = 16
-# Unaligned operands are read element by element, several times more slowly. Copies pay from this
-# many multiply-adds in all, for their launches, and for each element of the operands.
+# Unaligned operands are read element by element, several times more slowly. Copies should pay from
+# this many multiply-adds in all, and for each element of the operands. Both are estimates.
 _MIN_ALIGNED_TERMS = 2**31
 _MIN_ALIGNED_REUSE = 64
 
@@ -32,31 +31,27 @@ def find(p: Problem, multiprocessors: int) -> list[Rewrite]:
     return found
 
 
-def _rows(p: Gemm | Wgrad) -> int:
-    return len(p.out if isinstance(p, Gemm) else p.dy if p.dy_gather is None else p.dy_gather)
-
-
 def _matrices(p: Gemm | Wgrad) -> dict[str, Tensor]:
     names = ("x", "weight", "out") if isinstance(p, Gemm) else ("dy", "x", "out")
     return {name: getattr(p, name) for name in names}
 
 
-def _is_column_major(t: Tensor) -> bool:
+def _stays_column_major(t: Tensor) -> bool:
     """Only a stack of weights or of their gradients can be read that way at full speed."""
-    return t.ndim == 3 and t.itemsize > 1 and t.stride(1) == 1 != t.stride(2)
+    return t.ndim == 3 and t.itemsize > 1 and is_column_major(t)
 
 
 def _is_aligned(t: Tensor) -> bool:
-    t = t.mT if _is_column_major(t) else t
+    t = t.mT if _stays_column_major(t) else t
     strides = [stride for size, stride in zip(t.shape[:-1], t.stride(), strict=False) if size > 1]
     offsets = t.data_ptr(), *(step * t.itemsize for step in (t.shape[-1], *strides))
-    return t.stride(-1) == 1 and not any(offset % _VECTOR_BYTES for offset in offsets)
+    return t.stride(-1) == 1 and not any(offset % VECTOR_BYTES for offset in offsets)
 
 
 def _aligning_pays(p: Gemm | Wgrad) -> bool:
     is_plain = p.x_scale is None if isinstance(p, Wgrad) else not (p.int4 or p.xs or p.weights)
     groups, n, k = (p.weight if isinstance(p, Gemm) else p.out).shape
-    rows = _rows(p)
+    rows = len(p.out) if isinstance(p, Gemm) else p.rows
     elements = rows * (n + k) + groups * n * k
     if rows * n * k < max(_MIN_ALIGNED_TERMS, _MIN_ALIGNED_REUSE * elements):
         return False
@@ -67,14 +62,14 @@ def _epilogue_would_move(p: Gemm | Wgrad) -> bool:
     """Padding after N would part an epilogue's tensors from the columns that they belong to."""
     if not isinstance(p, Gemm) or p.epilogue is None:
         return False
-    widths, vector = (p.weight.shape[1], p.out.shape[1]), _VECTOR_BYTES // p.x.itemsize
+    widths, vector = (p.weight.shape[1], p.out.shape[1]), VECTOR_BYTES // p.x.itemsize
     return any(width % vector for width in widths) or not _is_aligned(p.out)
 
 
 def align_first(p: Problem) -> Step:
     """Works on copies of the unaligned tensors, with N and K padded to whole vectors."""
     assert isinstance(p, Gemm | Wgrad)
-    vector = _VECTOR_BYTES // p.x.itemsize
+    vector = VECTOR_BYTES // p.x.itemsize
     originals, copies = _matrices(p), dict[str, Any]()
     if isinstance(p, Gemm) and p.out.shape[1] % vector:
         vectors = {"bias": p.bias, "weight_scale": p.weight_scale}
@@ -82,7 +77,7 @@ def align_first(p: Problem) -> Step:
     for name, t in originals.items():
         shape = [len(t), *(size + -size % vector for size in t.shape[1:])]
         if shape != list(t.shape) or not _is_aligned(t):
-            flipped = _is_column_major(t)
+            flipped = _stays_column_major(t)
             copies[name] = (
                 t.new_empty(shape[0], *shape[:0:-1]).mT if flipped else t.new_empty(shape)
             )
@@ -111,7 +106,7 @@ def reduction_parts(p: Gemm | Wgrad, multiprocessors: int) -> int:
     if not isinstance(p, Wgrad) or p.slab or p.x_scale is not None:
         return 1
     groups, n, k = p.out.shape
-    rows = _rows(p) // groups
+    rows = p.rows // groups
     tiles = groups * -(-n // _TILE) * -(-k // _TILE)
     usable = min(multiprocessors, p.num_sms or multiprocessors)
     parts = max(1, min(usable // tiles, rows // _MIN_PART_ROWS))
@@ -122,14 +117,13 @@ def split_reduction(p: Problem, parts: int) -> Step:
     """Reduces each part of each group on its own, in fp32, and adds the parts in a fixed order."""
     assert isinstance(p, Wgrad)
     groups, n, k = p.out.shape
-    rows = _rows(p)
     sums = p.out.new_empty(groups, parts, n, k, dtype=torch.float32)
     sizes = p.out.new_empty(groups, parts, dtype=torch.int64)
     inner = p._replace(sizes=sizes.flatten(), out=sums.flatten(0, 1), accumulate=False)
 
     def run(launch: Solve, solve: Solve) -> None:
         # The values (size + i) // parts sum to size, so a bad size stays bad for the kernel.
-        whole = rows if p.sizes is None else p.sizes[:, None]
+        whole = p.rows if p.sizes is None else p.sizes[:, None]
         shifted = torch.arange(parts, device=sizes.device)[None] + whole
         torch.floor_divide(shifted, parts, out=sizes)
         launch(inner)

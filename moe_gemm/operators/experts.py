@@ -13,11 +13,11 @@ from moe_gemm.kernels.contract import (
     Combine,
     GroupSum,
     RouterGrad,
+    is_column_major,
 )
 from moe_gemm.operators.library import Options, Order, Weight, already_checked, operator
 from moe_gemm.operators.products import (
     gemm_problem,
-    is_column_major,
     new_weight_gradient,
     run_wgrad,
 )

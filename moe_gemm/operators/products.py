@@ -3,7 +3,15 @@
 import torch
 from torch import Tensor
 
-from moe_gemm.kernels.contract import Activate, ActivateBackward, Gemm, GroupSum, Int4, Wgrad
+from moe_gemm.kernels.contract import (
+    Activate,
+    ActivateBackward,
+    Gemm,
+    GroupSum,
+    Int4,
+    Wgrad,
+    is_column_major,
+)
 from moe_gemm.kernels.sizes import check_sizes, sizes_from_offsets, upload
 from moe_gemm.operators import fp8
 from moe_gemm.operators.library import Options, Weight, operator
@@ -94,11 +102,6 @@ def gemm_into(
 ) -> None:
     """`gemm` into the caller's tensor."""
     run(gemm_problem(x, x_scale, weight, sizes, None, transposed, options, out), options.backend)
-
-
-def is_column_major(matrices: Tensor) -> bool:
-    """Whether this is the `.mT` view of row-major matrices."""
-    return matrices.stride(-2) == 1 and matrices.stride(-1) != 1
 
 
 def new_weight_gradient(like: Tensor, groups: int, n: int, k: int, column_major: bool) -> Tensor:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from moe_gemm.kernels.ck.abi import Matrix, Product
+from moe_gemm.kernels.contract import VECTOR_BYTES
 
 
 class Tile(NamedTuple):
@@ -21,7 +22,6 @@ SMALL = Tile(64, 64, 128)
 MEDIUM = Tile(128, 128, 128)
 LARGE = Tile(256, 256, 128)
 
-_VECTOR_BYTES = 16
 _NARROW_BYTES = 4
 _LONG_STEPS = 8  # of k: below this a special instance gains little, and below 3 it is wrong
 _LARGE_STEPS = 17
@@ -90,7 +90,7 @@ def choose(
     """The instance and grid for a product, or the reason why none can serve."""
     looped = num_sms is not None and num_sms < compute_units
     width = _width(product, formats)
-    wide = width * formats.dtype.itemsize == _VECTOR_BYTES
+    wide = width * formats.dtype.itemsize == VECTOR_BYTES
     tile = _tile(product, formats, compute_units, looped) if wide else SMALL
     instance = Instance(formats, tile, width, looped=looped)
     if tile in (MEDIUM, LARGE):
@@ -117,11 +117,11 @@ def _width(p: Product, formats: Formats) -> int:
     dtype, out_dtype, a_k_major, b_k_major = formats
 
     def suits(matrix: Matrix, length: int, width: int, itemsize: int) -> bool:
-        vector = min(width * itemsize, _VECTOR_BYTES)
+        vector = min(width * itemsize, VECTOR_BYTES)
         spans = (matrix.group_bytes, matrix.stride * itemsize, length * itemsize)
         return matrix.data is None or all(size % vector == 0 for size in (matrix.data, *spans))
 
-    for width in (_VECTOR_BYTES // dtype.itemsize, _NARROW_BYTES // dtype.itemsize):
+    for width in (VECTOR_BYTES // dtype.itemsize, _NARROW_BYTES // dtype.itemsize):
         if (
             suits(p.a, p.k if a_k_major else p.m, width, dtype.itemsize)
             and suits(p.b, p.k if b_k_major else p.n, width, dtype.itemsize)

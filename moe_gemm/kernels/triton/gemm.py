@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from moe_gemm.kernels.contract import DOT_SPAN, Activate, Gemm, Launch, Scattered
+from moe_gemm.kernels.contract import DOT_SPAN, VECTOR_BYTES, Activate, Gemm, Launch, Scattered
 from moe_gemm.kernels.triton import epilogue, mainloop
 from moe_gemm.kernels.triton.epilogue import Tensors, backward, deinterleave, forward
 from moe_gemm.kernels.triton.int4 import Nibbles, Quantization
-from moe_gemm.kernels.triton.launch import VECTOR_BYTES, Descriptor, Scalar
+from moe_gemm.kernels.triton.launch import Descriptor, Scalar
 from moe_gemm.kernels.triton.mainloop import (
     Built,
     Loop,

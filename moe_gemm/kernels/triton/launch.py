@@ -16,9 +16,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from moe_gemm.kernels.contract import VECTOR_BYTES
 from moe_gemm.kernels.triton.target import FP8_DTYPES, Target
 
-VECTOR_BYTES = 16
 _TYPES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",

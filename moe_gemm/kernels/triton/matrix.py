@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 
-from moe_gemm.kernels.triton.launch import VECTOR_BYTES, Descriptor, Memory, Pointer, Scalar
+from moe_gemm.kernels.contract import VECTOR_BYTES
+from moe_gemm.kernels.triton.launch import Descriptor, Memory, Pointer, Scalar
 from moe_gemm.kernels.triton.numerics import narrow
 
 POINTER = tl.constexpr("pointer")

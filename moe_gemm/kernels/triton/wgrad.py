@@ -48,10 +48,6 @@ def _transposed(p: Wgrad) -> Wgrad:
     )
 
 
-def _rows(p: Wgrad) -> int:
-    return len(p.dy if p.dy_gather is None else p.dy_gather)
-
-
 def _plan(p: Wgrad, target: Target) -> Launch | str:
     groups, m, n = p.out.shape
     work = Work(
@@ -59,7 +55,7 @@ def _plan(p: Wgrad, target: Target) -> Launch | str:
         groups,
         m,
         n,
-        k=triton.cdiv(_rows(p), groups),
+        k=triton.cdiv(p.rows, groups),
         gathered=p.dy_gather is not None or p.x_gather is not None,
         **mainloop.operand_traits(p.x.dtype, p.fast_accum, target),
     )
@@ -82,7 +78,7 @@ def _build(work: Work, target: Target, p: Wgrad, tile: Tile, precision: str) -> 
     if tile.tma and p.out.stride(2) == 1:
         out = by_tma(p.out, tile.m, chunk, ragged=False)
     dy_scale, x_scale = by_pointer(p.dy_scale, False), by_pointer(p.x_scale, False)
-    schedule = Schedule(target, p.sizes, work.groups, _rows(p), p.slab, height=2**30)
+    schedule = Schedule(target, p.sizes, work.groups, p.rows, p.slab, height=2**30)
     count = work.groups * triton.cdiv(work.m, tile.m) * triton.cdiv(work.n, tile.n)
     kernel = mainloop.product_kernel(_wgrad, target, tile)(
         mainloop.programs(tile, count, p.num_sms, target),
