@@ -18,7 +18,8 @@ def test_no_spills_and_no_serialised_wgmma(family, tile):
     assert set(re.findall(r"(\d+) bytes (?:spill stores|stack frame)", report)) == {"0"}, report
     assert "Performance Loss" not in report
     assert "warning" not in report
-    assert "Used 168 registers" in report  # what setmaxnreg's shares add up to
+    registers = 65536 // tile.threads // 8 * 8  # what setmaxnreg's shares add up to
+    assert f"Used {registers} registers" in report
 
 
 def test_a_failed_build_gives_the_compilers_reason():

@@ -63,8 +63,8 @@ struct Gather {
     for (int i = 0; i < kPasses; ++i) {
       if (kPass * (i + 1) > kTokens && kPass * i + line() >= kTokens) break;
       uint8_t* target = (kA ? to.a : to.b) + swizzled(kPass * (i % 2) + line(), vector()) + i / 2 * 2 * kPass * kLine;
-      // A gemm's spare columns are never stored, but a wgrad's spare tokens are summed: they get zeros.
-      bool const needed = !kWgrad || kPass * i < tile.depth - step * kDepth - line();
+      // Spare tokens get zeros, at no cost to L2. A wgrad sums them.
+      bool const needed = kPass * i < (kWgrad ? tile.depth - step * kDepth : tile.width) - line();
       CUTE_UNROLL
       for (int j = 0; j < kLines; ++j) {
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(rows[i][(later * kLines + j) * kLine / 16],

@@ -1,4 +1,4 @@
-// A persistent, warp-specialised grouped GEMM for Hopper: one warpgroup loads and two multiply.
+// A persistent, warp-specialised grouped GEMM for Hopper: one warpgroup loads and the others multiply.
 #include "bounds.cuh"
 #include "fused.cuh"
 #include "gather.cuh"
@@ -8,7 +8,8 @@
 namespace moe {
 
 constexpr int kLoaderRegisters = kGathered == Operand::none || (!kWgrad && kColumns <= 96) ? 40 : 56;
-constexpr int kMathRegisters = (504 - kLoaderRegisters) / 2;
+constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
+constexpr int kMathRegisters = ((1 + kMultipliers) * kLaunchRegisters - kLoaderRegisters) / kMultipliers / 8 * 8;
 
 INLINE void clear(Accumulator& d) {
   CUTE_UNROLL

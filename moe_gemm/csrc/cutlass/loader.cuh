@@ -19,7 +19,9 @@ struct TmaStep {
   template <Operand kOperand, class... Coordinates>
   INLINE void copy(TensorMap const& map, int piece, uint8_t* target, Coordinates... at) const {
     auto* barrier = reinterpret_cast<uint64_t*>(&full);
-    auto const hint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+    using Hint = cute::TMA::CacheHintSm90;
+    bool const streams = !kWgrad && kOperand == Operand::a && p.streams_weights;
+    auto const hint = uint64_t(streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
     if constexpr (kShared != kOperand) cute::SM90_TMA_LOAD::copy(&map, barrier, hint, target, at...);
     else if (piece % 2 == cluster_rank()) cute::SM90_TMA_LOAD_MULTICAST::copy(&map, barrier, 0b11, hint, target, at...);
   }

@@ -43,8 +43,9 @@ struct Params {
   int groups, tokens, slab;
   int m, n, k;  // n only in a wgrad, k only in a gemm
   int band;  // the most column tiles that run side by side
-  int wide_sizes, accumulate;
-  int follows_check;  // moe_check_sizes was launched just before
+  bool wide_sizes, accumulate;
+  bool follows_check;  // moe_check_sizes was launched just before
+  bool streams_weights;  // they replace each other in L2, and leave the rest of it alone
   int zeroed_bytes;  // of each row of out that belongs to no group
   float alpha, limit, up_offset;
 

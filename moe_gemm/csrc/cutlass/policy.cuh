@@ -45,15 +45,16 @@ constexpr bool kInt4 = kMma == Mma::int4;
 constexpr bool kFused = kEpilogue == Epilogue::activate || kEpilogue == Epilogue::activate_backward;
 constexpr bool kTransposedB = kWgrad && !kFp8;  // transposed: the reduction is the strided dimension
 
-// Two warpgroups do the arithmetic. They share each tile, or in ping-pong take turns, so that one's
-// epilogue runs beside the other's mainloop. A team is the threads that work on one tile.
+// kMultipliers warpgroups do the arithmetic. They share each tile, or in ping-pong two take turns, so
+// that one's epilogue runs beside the other's mainloop. A team is the threads that work on one tile.
 constexpr int kWarpgroup = 128;
-constexpr int kThreads = 3 * kWarpgroup;
+constexpr int kThreads = (1 + kMultipliers) * kWarpgroup;
 constexpr int kGatherers = kWarpgroup - 32;  // the loading warpgroup, but for its first warp
-constexpr int kTeam = kPingpong ? kWarpgroup : 2 * kWarpgroup;
+constexpr int kTeam = kPingpong ? kWarpgroup : kMultipliers * kWarpgroup;
 constexpr int kBlock = 64;  // WGMMA's M
 constexpr int kBlocks = kRows / kBlock;
-constexpr int kOwnBlocks = kPingpong ? kBlocks : kBlocks / 2;
+constexpr int kOwnBlocks = kBlocks * kWarpgroup / kTeam;
+static_assert(kMultipliers == 2 || !kPingpong);
 
 // Whether part of a tile's store waits in registers for the next mainloop (see store.cuh).
 constexpr bool kDefers = kEpilogue == Epilogue::store && !kPingpong && kMma == Mma::direct && !(kFp8 && kWgrad);

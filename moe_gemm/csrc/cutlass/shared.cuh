@@ -35,7 +35,7 @@ struct Control {
   Barrier ticket_full[kTicketSlots];
   uint32_t tickets[kTicketSlots];
   Tile tiles[kTileSlots];
-  alignas(16) float column_scale[2][kFp8 ? kColumns : 2];
+  alignas(16) float column_scale[kMultipliers][kFp8 ? kColumns : 2];
   uint16_t order[kWgrad ? kSortedGroups : 1];
 };
 
@@ -46,8 +46,8 @@ constexpr int kLeastStaging = kFused ? kOwnBlocks * kChunk * kLine : kBlockBytes
 constexpr int kPartialBytes = kSplit > 1 ? kRows * kColumns * sizeof(float) : 0;
 
 constexpr int kFreeBytes = kSharedBytes - sizeof(Control) - kPartialBytes;
-constexpr int kStages = cute::min(kMostStages, int((kFreeBytes - 2 * kLeastStaging) / sizeof(Stage)));
-constexpr int kUnitSlots = cute::min(kUnits, int(kFreeBytes - kStages * sizeof(Stage)) / 2 / kBlockBytes);
+constexpr int kStages = cute::min(kMostStages, int((kFreeBytes - kMultipliers * kLeastStaging) / sizeof(Stage)));
+constexpr int kUnitSlots = cute::min(kUnits, int(kFreeBytes - kStages * sizeof(Stage)) / kMultipliers / kBlockBytes);
 constexpr int kStagingBytes = kFused ? kLeastStaging : kUnitSlots * kBlockBytes;
 static_assert(kStages >= 2);
 
@@ -55,8 +55,8 @@ extern __shared__ __align__(1024) uint8_t memory[];
 
 INLINE Stage& stage(int index) { return reinterpret_cast<Stage*>(memory)[index]; }
 INLINE uint8_t* staging(int warpgroup) { return memory + kStages * sizeof(Stage) + warpgroup * kStagingBytes; }
-INLINE float4* partials() { return reinterpret_cast<float4*>(staging(2)); }
-INLINE Control& control() { return *reinterpret_cast<Control*>(staging(2) + kPartialBytes); }
+INLINE float4* partials() { return reinterpret_cast<float4*>(staging(kMultipliers)); }
+INLINE Control& control() { return *reinterpret_cast<Control*>(staging(kMultipliers) + kPartialBytes); }
 
 // Where the 128-byte swizzle puts the 16-byte vector `vector` of a line.
 INLINE int swizzled(int line, int vector) { return line * kLine + (vector ^ line % 8) * 16; }
@@ -83,7 +83,7 @@ INLINE void init_barriers() {
   }
   for (int i = 0; i < kTileSlots; ++i) {
     c.tile_full[i].init(1);
-    c.tile_empty[i].init(2 * kWarpgroup + (kGathered == Operand::none ? 0 : kGatherers));
+    c.tile_empty[i].init(kMultipliers * kWarpgroup + (kGathered == Operand::none ? 0 : kGatherers));
   }
   for (int i = 0; i < kTicketSlots; ++i) c.ticket_full[i].init(1);
   if constexpr (kSplit > 1) {
@@ -99,7 +99,7 @@ INLINE void release_stage(int index) {
   else if (lane() == 0) control().empty[index].arrive();
 }
 
-// Hardware barriers 1 to 5; 0 is __syncthreads.
+// Hardware barriers 1 to 5; 0 is __syncthreads. Ping-pong's turns take those of the warpgroups that it lacks.
 INLINE void sync_warpgroup(int warpgroup) { cutlass::arch::NamedBarrier::sync(kWarpgroup, Named(1 + warpgroup)); }
 INLINE void await_turn(int warpgroup) { cutlass::arch::NamedBarrier::sync(2 * kWarpgroup, Named(3 + warpgroup)); }
 INLINE void pass_turn(int warpgroup) { cutlass::arch::NamedBarrier::arrive(2 * kWarpgroup, Named(4 - warpgroup)); }

@@ -15,14 +15,14 @@ from moe_gemm.kernels.contract import BuildError
 from moe_gemm.kernels.cutlass.build import cubin
 from moe_gemm.kernels.cutlass.variant import Tile, Work, kernel_name
 
-THREADS = 384
 SHARED_BYTES = 227 * 1024
 
 # Params in csrc/cutlass/params.cuh: what changes with each call, then what a plan fixes.
-PARAMS = struct.Struct("128s128s128s128s128s13Q8x80s")
-CONSTANTS = struct.Struct("q4I11i3f")
+_MAPS, _POINTERS = 5, 13
 _COUNTER = struct.Struct("q")
-_COUNTER_OFFSET = PARAMS.size - CONSTANTS.size - _COUNTER.size
+CONSTANTS = struct.Struct("q4I7i4?i3f8x")
+_COUNTER_OFFSET = 128 * _MAPS + 8 * _POINTERS
+_PARAMS_BYTES = _COUNTER_OFFSET + _COUNTER.size + CONSTANTS.size
 _COUNTERS = 16384  # in tickets.cuh
 
 _ELEMENT_TYPES = {
@@ -72,11 +72,21 @@ def encoder(layout: Layout) -> Encoder:
     return encode
 
 
+@functools.cache
+def params(has_map: tuple[bool, ...], has_pointer: tuple[bool, ...]) -> struct.Struct:
+    """Packs the tensor maps and pointers that are there, then the constants. The rest is zero."""
+    maps = ["128s" if present else "128x" for present in has_map]
+    maps += ["128x"] * (_MAPS - len(maps))
+    pointers = ["Q" if present else "8x" for present in has_pointer]
+    pointers += ["8x"] * (_POINTERS - len(pointers))
+    return struct.Struct("".join([*maps, *pointers, f"{_COUNTER.size}x{CONSTANTS.size}s"]))
+
+
 class _Thread(threading.local):
     """A thread's argument buffer: the driver reads it with the GIL released."""
 
     def __init__(self) -> None:
-        self.params = ctypes.create_string_buffer(PARAMS.size)
+        self.params = ctypes.create_string_buffer(_PARAMS_BYTES)
         self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.params))
         self.address = ctypes.addressof(self.pointers)
         self.has_context = False
@@ -108,7 +118,7 @@ class Kernel:
             raise BuildError(f"the driver cannot load the compiled kernel: {error}") from error
         self._product = _checked(cu.cuModuleGetFunction(module, kernel_name(work, tile).encode()))
         self._check = _checked(cu.cuModuleGetFunction(module, b"moe_check_sizes"))
-        self._device = device
+        self._device, self._threads = device, tile.threads
         self._counters: dict[tuple[int, int], int] = {}
         self._numbers = itertools.count(1)
         shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -118,7 +128,7 @@ class Kernel:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         if counted:
             _COUNTER.pack_into(_thread.params, _COUNTER_OFFSET, self._counter(stream))
-        check, product = _configurations(blocks, stream)
+        check, product = _configurations(blocks, self._threads, stream)
         if check_sizes:
             _checked(cu.cuLaunchKernelEx(check, self._check, _thread.address, 0))
         _checked(cu.cuLaunchKernelEx(product, self._product, _thread.address, 0))
@@ -153,11 +163,11 @@ def _load_once(work: Work, tile: Tile, device: int) -> Kernel | str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _configurations(blocks: int, stream: int) -> tuple[Any, Any]:
+def _configurations(blocks: int, threads: int, stream: int) -> tuple[Any, Any]:
     check, product = cu.CUlaunchConfig(), cu.CUlaunchConfig()
-    for config, grid, threads in ((check, 1, 32), (product, blocks, THREADS)):
+    for config, grid, block in ((check, 1, 32), (product, blocks, threads)):
         config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
         config.hStream = cu.CUstream(stream)
     overlap = cu.CUlaunchAttribute()
     overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

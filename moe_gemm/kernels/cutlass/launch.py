@@ -1,11 +1,14 @@
 """Turns a problem and a tile into a launch: tensor maps, constants and pointers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any
 
 from torch import Tensor
 
 from moe_gemm.kernels.activation import Activation
-from moe_gemm.kernels.contract import ActivateBackward, Gemm, Wgrad
+from moe_gemm.kernels.contract import Gemm, Wgrad
 from moe_gemm.kernels.cutlass import driver
 from moe_gemm.kernels.cutlass.driver import Encoder, Layout, encoder
 from moe_gemm.kernels.cutlass.tiles import Choice, Shape
@@ -15,80 +18,87 @@ BLOCK = 64
 LINE = 128
 RAGGED = 2**30  # params.cuh explains ragged maps
 _ANY = 2**31 - 1  # the extent of a dimension that the hardware need not bound
-_NO_EXTRAS: tuple[int, ...] = (0,) * 10  # the pointers that a plain gemm leaves null
+
+# The fields of a problem that the pointers of Params stand for, in their order.
+_GEMM_POINTERS = (
+    *("sizes", "out", "bias", "weight_scale", "x_scale", "gather", "x"),
+    *("weights.offsets", "xs.offsets"),
+    *("epilogue.h", "epilogue.a", "epilogue.row_weights", "epilogue.dots"),
+)
 
 
 def gemm_launch(p: Gemm, work: Work, shape: Shape, choice: Choice) -> Callable[[Gemm], None]:
-    tile = choice.tile
-    kernel = driver.load(work, tile, p.out.device.index)
+    tile, maps = choice.tile, dict[str, Encoder]()
     if p.int4:
-        a_map, scale_map, zero_map = _int4_maps(p, shape, tile.slices * BLOCK)
+        encoders = _int4_maps(p, shape, tile.slices * BLOCK)
+        maps.update(zip(("weight", "int4.scale", "int4.zero"), encoders, strict=True))
     else:
         weight = p.weight.mT if work.transposed_a else p.weight
-        a_map = _stacked(weight, BLOCK, p.weights.unit if p.weights else None)
-    b_map = _ragged(p.x, tile.box, p.xs.unit if p.xs else 0) if p.gather is None else _unused
-    h, weighted, _, _ = _epilogue_tensors(p)
-    out_map = _unused if p.epilogue else _ragged(p.out, BLOCK)
-    check = p.check_sizes and p.sizes is not None
+        maps["weight"] = _stacked(weight, BLOCK, p.weights.unit if p.weights else None)
+    if p.gather is None:
+        maps["x"] = _ragged(p.x, tile.box, p.xs.unit if p.xs else 0)
+    if not p.epilogue:
+        maps["out"] = _ragged(p.out, BLOCK)
     constants = _constants(
         p,
         shape,
         choice,
-        strides=(0, *map(_row_stride, (p.out, p.x, h, weighted))),
+        strides=(0, *(_row_stride(_field(p, f)) for f in ("out", "x", "epilogue.h", "epilogue.a"))),
         zeroed_bytes=p.out.shape[1] * p.out.itemsize if p.zero_tail else 0,
         activation=p.epilogue.activation if p.epilogue else None,
     )
-    pack, blocks = driver.PARAMS.pack_into, choice.blocks
-    plain = not (
-        p.int4 or p.epilogue or p.xs or p.weights or p.gather is not None or p.x_scale is not None
-    )
-
-    def run(p: Gemm) -> None:
-        x, out, bias, sizes = p.x.data_ptr(), p.out.data_ptr(), _address(p.bias), _address(p.sizes)
-        buffer = driver.arguments()
-        int4_maps, extras = (b"", b""), _NO_EXTRAS
-        if not plain:
-            if p.int4:
-                int4_maps = scale_map(p.int4.scale.data_ptr()), zero_map(p.int4.zero.data_ptr())
-            members = (group.offsets if group else None for group in (p.weights, p.xs))
-            tensors = p.weight_scale, p.x_scale, p.gather, p.x, *members, *_epilogue_tensors(p)
-            extras = tuple(map(_address, tensors))
-        maps = a_map(p.weight.data_ptr()), b_map(x), out_map(out)
-        pack(buffer, 0, *maps, *int4_maps, sizes, out, bias, *extras, constants)
-        kernel.launch(blocks, check, choice.counted)
-
-    return run
+    mapped = "weight", "x", "out", "int4.scale", "int4.zero"
+    return _launcher(p, work, choice, mapped, maps, _GEMM_POINTERS, constants)
 
 
 def wgrad_launch(p: Wgrad, work: Work, shape: Shape, choice: Choice) -> Callable[[Wgrad], None]:
-    tile = choice.tile
-    kernel = driver.load(work, tile, p.out.device.index)
+    gathered = {"a": "dy", "b": "x", "none": ""}[work.gathered]
     if work.transposed_a:
-        a_map = _unused if work.gathered == "a" else _ragged(p.dy, BLOCK)
-        b_map = _unused if work.gathered == "b" else _ragged(p.x, BLOCK)
+        maps = {f: _ragged(getattr(p, f), BLOCK) for f in ("dy", "x") if f != gathered}
     else:
-        a_map, b_map = _stacked(p.dy.mT[None], BLOCK), _stacked(p.x.mT[None], tile.box)
-    out_map = _stacked(p.out, BLOCK) if work.epilogue == "store" else _unused
-    gathers_dy = work.gathered == "a"
-    strides = (
-        p.out.stride(0) * p.out.itemsize,
-        *map(_row_stride, (p.out, p.dy if gathers_dy else p.x)),
-        0,
-        0,
-    )
+        maps = {"dy": _stacked(p.dy.mT[None], BLOCK), "x": _stacked(p.x.mT[None], choice.tile.box)}
+    if work.epilogue == "store":
+        maps["out"] = _stacked(p.out, BLOCK)
+    row_strides = map(_row_stride, (p.out, _field(p, gathered)))
+    strides = p.out.stride(0) * p.out.itemsize, *row_strides, 0, 0
     constants = _constants(p, shape, choice, strides, accumulate=p.accumulate)
-    check = p.check_sizes and p.sizes is not None
+    pointers = "sizes", "out", "", "dy_scale", "x_scale", f"{gathered}_gather", gathered
+    return _launcher(p, work, choice, ("dy", "x", "out"), maps, pointers, constants)
 
-    def run(p: Wgrad) -> None:
-        dy, x, out = p.dy.data_ptr(), p.x.data_ptr(), p.out.data_ptr()
-        gather = (_address(p.dy_gather), dy) if gathers_dy else (_address(p.x_gather), x)
+
+def _launcher(
+    p: Gemm | Wgrad,
+    work: Work,
+    choice: Choice,
+    mapped: Sequence[str],
+    maps: dict[str, Encoder],
+    pointers: Sequence[str],
+    constants: bytes,
+) -> Callable[[Any], None]:
+    """Fields without a map, and pointers to what is None, stay zero and cost a call no time."""
+    launch = driver.load(work, choice.tile, p.out.device.index).launch
+    has_map = tuple(name in maps for name in mapped)
+    has_pointer = tuple(_field(p, name) is not None for name in pointers)
+    pack = driver.params(has_map, has_pointer).pack_into
+    encoders = [maps[name] for name in compress(mapped, has_map)]
+    read = attrgetter(*compress(mapped, has_map), *compress(pointers, has_pointer))
+    blocks, check, counted = choice.blocks, p.check_sizes and p.sizes is not None, choice.counted
+
+    def run(p: Any) -> None:
         buffer = driver.arguments()
-        maps = a_map(dy), b_map(x), out_map(out), b"", b""
-        pointers = _address(p.sizes), out, 0, _address(p.dy_scale), _address(p.x_scale), *gather
-        driver.PARAMS.pack_into(buffer, 0, *maps, *pointers, *(0,) * 6, constants)
-        kernel.launch(choice.blocks, check, False)
+        values = [tensor.data_ptr() for tensor in read(p)]
+        for index, encode in enumerate(encoders):
+            values[index] = encode(values[index])
+        pack(buffer, 0, *values, constants)
+        launch(blocks, check, counted)
 
     return run
+
+
+def _field(p: Any, path: str) -> Tensor | None:
+    for name in path.split("."):
+        p = getattr(p, name, None)
+    return p
 
 
 def _constants(
@@ -113,25 +123,12 @@ def _constants(
         p.sizes is not None and p.sizes.itemsize == 8,
         accumulate,
         p.sizes is not None and p.check_sizes,
+        choice.streams,
         zeroed_bytes,
         f.alpha,
         f.kernel_limit(),
         f.up_offset,
     )
-
-
-def _epilogue_tensors(p: Gemm) -> tuple[Tensor | None, ...]:
-    if isinstance(p.epilogue, ActivateBackward):
-        return p.epilogue.h, p.epilogue.a, p.epilogue.row_weights, p.epilogue.dots
-    return p.epilogue.h if p.epilogue else None, None, None, None
-
-
-def _address(t: Tensor | None) -> int:
-    return 0 if t is None else t.data_ptr()
-
-
-def _unused(_: int) -> bytes:
-    return b""
 
 
 def _stride(t: Tensor, dimension: int) -> int:

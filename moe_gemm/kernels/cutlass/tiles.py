@@ -10,7 +10,8 @@ _L2_BYTES_PER_CYCLE = 38  # when all of them read
 _INLET_BYTES_PER_CYCLE = 58
 _DRAM_BYTES_PER_CYCLE = 1750  # of the whole GPU
 _LAUNCH_CYCLES = 8000
-_INT4_DECODE_CYCLES = 140  # of a 64 x 64 block
+_INT4_DECODE_CYCLES = 100  # of a 64 x 64 block
+_INT4_STEP_CYCLES = 160  # that each block waits at the end of a step
 _STEP_CYCLES = 400  # the least, however little a step holds
 _PINGPONG_WGRAD_CYCLES = 1000  # lost on each tile
 _SPLIT_CYCLES = 2000  # likewise
@@ -23,6 +24,10 @@ _EPILOGUE_CYCLES = {
 }  # 128 x 256
 
 _BAND_COLUMNS = 3072  # of the tiles that run side by side; see place() in scheduler.cuh
+_LONG_REDUCTION = 16384  # beyond which those tiles drift apart, and half as wide a band is faster
+# Weights that are read once need not make L2 write back earlier results. That gains up to a tenth,
+# until the 2% that the hint costs a long stream outweighs it.
+_STREAMED_BYTES = 2**28
 _LEAST_GAIN = 0.99  # for a later tile to replace an earlier one: close calls build no new kernel
 
 # A gather in the loads costs about a tenth of the product. One of its own costs the same when the
@@ -42,6 +47,7 @@ class Choice(NamedTuple):
     blocks: int
     band: int
     counted: bool  # whether a counter hands out the tiles
+    streams: bool  # whether the weights are the first to leave L2
 
 
 _NARROW, _SQUARE = Tile(128, 64, box=16), Tile(128, 128)
@@ -50,6 +56,7 @@ _PINGPONG = Tile(128, 192, pingpong=True, shared="b")
 # Gathered rows cannot be multicast, so these tiles take few of them and share the other operand.
 _GATHERING = Tile(256, 96, pingpong=True, shared="a")
 _INT4_NARROW = Tile(128, 32, slices=4, box=16), Tile(128, 64, slices=2, box=16)
+_INT4_MIDDLE = Tile(256, 64, slices=2, box=16, multipliers=4), Tile(128, 128, slices=2)
 
 
 def candidates(work: Work) -> tuple[Tile, ...]:
@@ -57,9 +64,9 @@ def candidates(work: Work) -> tuple[Tile, ...]:
     gathers_b, fused = work.gathered == "b", work.epilogue.startswith("activate")
     if work.mma == "int4":
         if gathers_b or fused:
-            return *_INT4_NARROW, _SQUARE
+            return *_INT4_NARROW, *_INT4_MIDDLE
         split = [tile._replace(split=2) for tile in _INT4_NARROW]
-        return *_INT4_NARROW, *split, _SQUARE, _WIDE._replace(width_step=32)
+        return *_INT4_NARROW, *split, *_INT4_MIDDLE, _WIDE._replace(width_step=32)
     if work.mma == "promoted":  # two accumulators
         return _NARROW, _SQUARE, _TALL
     if work.product == "wgrad" and work.gathered != "none":
@@ -95,9 +102,12 @@ def _fastest(tiles: tuple[Tile, ...], work: Work, shape: Shape, sms: int) -> Til
 
 def fit(work: Work, shape: Shape, tile: Tile, sms: int) -> Choice:
     tiles, clusters = most_tiles(work, shape, tile), sms // tile.cluster
-    band = _BAND_COLUMNS // _cluster_shape(tile)[1]
-    counted = work.product == "gemm" and shape.groups > 1 and tiles > 2 * clusters
-    return Choice(tile, min(tiles, clusters) * tile.cluster, band, counted)
+    span, is_gemm = _cluster_shape(tile)[1], work.product == "gemm"
+    band = _BAND_COLUMNS // (2 if is_gemm and shape.other > _LONG_REDUCTION else 1) // span
+    counted = is_gemm and shape.groups > 1 and tiles > 2 * clusters
+    read_once = is_gemm and shape.tokens <= shape.groups * span
+    streams = read_once and (work.mma == "int4" or _weight_bytes(work, shape) <= _STREAMED_BYTES)
+    return Choice(tile, min(tiles, clusters) * tile.cluster, band, counted, streams)
 
 
 def most_tiles(work: Work, shape: Shape, tile: Tile) -> int:
@@ -124,8 +134,7 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
         steps = _ceil_div(shape.other, depth * tile.slices * tile.split) * tile.slices
 
     tiles, clusters = groups * columns * _ceil_div(shape.m, height), sms // tile.cluster
-    weight_share = 0.27 if work.mma == "int4" else 1
-    a, b = 128 * weight_share * tile.rows, 128 * max(width, tile.box)  # bytes in a step
+    a, b = 128 * _weight_share(work) * tile.rows, 128 * max(width, tile.box)  # bytes in a step
     read = a / (1 + (tile.shared == "a")) + b / (1 + (tile.shared == "b"))
     step = max(
         tile.rows * width / 32,
@@ -134,7 +143,7 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
         _STEP_CYCLES / tile.slices,
     )
     if work.mma == "int4":  # half of the decoding hides behind the rest
-        decode = tile.rows / 64 * _INT4_DECODE_CYCLES
+        decode = tile.rows / 64 * (_INT4_DECODE_CYCLES + _INT4_STEP_CYCLES / tile.slices)
         step = max(step + decode / 2, decode)
     mainloop, epilogue = steps * step, _EPILOGUE_CYCLES[work.epilogue] * tile.rows * width / 32768
     if tile.pingpong and work.product == "wgrad":
@@ -146,10 +155,20 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
     each = max(mainloop, epilogue) if tile.pingpong else mainloop + epilogue
 
     waves = max(1, tiles / clusters + 0.5) if ragged else _ceil_div(int(tiles), clusters)
-    weights = groups * shape.m * shape.other * work.input.itemsize * weight_share
+    weights = _weight_bytes(work, shape)
     # The two limits overlap, though not entirely.
     busy = ((waves * each) ** 4 + (weights / _DRAM_BYTES_PER_CYCLE) ** 4) ** 0.25
     return _LAUNCH_CYCLES + busy + (epilogue if tile.pingpong else 0)
+
+
+def _weight_share(work: Work) -> float:
+    return 0.27 if work.mma == "int4" else 1
+
+
+def _weight_bytes(work: Work, shape: Shape) -> float:
+    """Those that a gemm reads, or that a wgrad writes."""
+    groups = shape.groups if work.product == "wgrad" else min(shape.groups, shape.tokens)
+    return groups * shape.m * shape.other * work.input.itemsize * _weight_share(work)
 
 
 def _cluster_shape(tile: Tile) -> tuple[int, int]:

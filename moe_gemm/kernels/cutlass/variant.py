@@ -42,15 +42,22 @@ class Tile(NamedTuple):
     slices: int = 1  # in a pipeline step
     width_step: int = 16  # of the mainloops that a gemm picks from
     box: int = 64  # columns that one TMA load brings; those past a tile's width are skipped
+    multipliers: int = 2  # warpgroups, beside the one that loads
 
     @property
     def cluster(self) -> int:
         return self.split if self.shared == "none" else 2
 
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.multipliers)
+
     def __str__(self) -> str:
         words = [f"{self.rows}x{self.columns}", "ping-pong" if self.pingpong else "cooperative"]
         if self.shared != "none":
             words.append(f"{self.shared.upper()} multicast")
+        if self.multipliers != 2:
+            words.append(f"{self.multipliers} warpgroups")
         if self.split > 1:
             words.append(f"reduction split in {self.split}")
         return ", ".join(words)
@@ -84,6 +91,7 @@ def header(work: Work, tile: Tile) -> str:
         "Slices": tile.slices,
         "WidthStep": tile.columns if work.product == "wgrad" else tile.width_step,
         "Box": tile.box,
+        "Multipliers": tile.multipliers,
     }
     types = {"In": work.input, "Out": work.output, "Scale": work.scale}
     cluster = f"__cluster_dims__({tile.cluster}, 1, 1)" if tile.cluster > 1 else ""
