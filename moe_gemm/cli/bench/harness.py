@@ -1,5 +1,6 @@
 """Checks and times the contenders of one case."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -117,7 +118,8 @@ class Measurement:
         times: dict[str, list[float]] = {name: [] for name in self.calls}
         for turn in range(-WARM_TURNS, self.repeats):
             fastest = min((min(t) for n, t in times.items() if t and n != "dense"), default=0)
-            for name, call in list(self.calls.items()):
+            # In a fixed order, one contender would always follow the one that heats the GPU most.
+            for name, call in random.Random(turn).sample([*self.calls.items()], len(self.calls)):
                 if turn >= FEW_REPEATS and min(times[name]) > FAR_BEHIND * fastest:
                     continue
                 with self._reporting(name) as result:

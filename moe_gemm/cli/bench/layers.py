@@ -44,8 +44,9 @@ def _step(
         saved = torch.cuda.memory_allocated() - before - y.nbytes
         backward(y)
         gradients = sum(weight.numel() * weight.element_size() for weight in weights)
-        peak = torch.cuda.max_memory_allocated() - before - gradients
-        return {"saved_mib": saved / MIB, "peak_mib": peak / MIB}
+        peak = torch.cuda.max_memory_allocated() - before
+        figures = {"saved_mib": saved, "peak_mib": peak - gradients, "total_mib": peak}
+        return {name: size / MIB for name, size in figures.items()}
 
     if not train:
         return Timed(torch.no_grad()(lambda: function(*leaves)))

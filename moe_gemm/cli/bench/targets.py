@@ -163,7 +163,7 @@ def _across_rows(rows: list[Row]) -> Iterator[Verdict]:
         value = geometric_mean(untuned) / geometric_mean(tuned)
         text = "sweep.shapes: share of dense / that of layer.step"
         yield Verdict(text, value, ">=", 0.95, len(untuned))
-    for key in "us", "peak_mib":
+    for key in "us", "total_mib":
         base = _values(rows, "sweep.scaling", figure("ours", key), {"workload": "base"})
         for name in "10x-tokens", "10x-experts":
             grown = _values(rows, "sweep.scaling", figure("ours", key), {"workload": name})
