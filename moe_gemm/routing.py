@@ -23,23 +23,24 @@ class Routing(NamedTuple):
         """`[T,H]` to `[T*k,H]`, sorted by expert. The rows of dropped slots are zero."""
         x = self._as_rows("x", x)
         arguments.check_shape("x", x, (self.row.shape[0], x.shape[1]))
-        return routing.dispatch(x, self.row, self.token.shape[0], self.backend)
+        return routing.dispatch(x, self.token, self.row, self.backend)
 
     def combine(self, y: Tensor, top_k_weights: Tensor | None = None) -> Tensor:
         """`[T*k,H]` to `[T,H]`: each token's weighted sum of its rows, added in fp32.
 
         The rows of dropped slots are never read, and may be left off.
         """
-        y, slots = self._as_rows("y", y), self.token.shape[0]
+        y, token, slots = self._as_rows("y", y), self.token, self.token.shape[0]
         if y.shape[0] > slots:
             raise ValueError(f"y must have at most {slots} rows, one a slot, got {y.shape[0]}")
         if y.shape[0] < slots:
             arguments.check_room("y's rows", y.shape[0], self.group_sizes)
+            token = token[: y.shape[0]]
         if top_k_weights is not None:
             top_k_weights = arguments.as_router_weights(
                 "top_k_weights", top_k_weights, self.row, y.dtype
             )
-        return routing.combine(y, self.row, top_k_weights, self.backend)
+        return routing.combine(y, top_k_weights, token, self.row, self.backend)
 
     def _as_rows(self, name: str, rows: Tensor) -> Tensor:
         rows = arguments.as_float(name, rows, autocast=False)
@@ -58,5 +59,5 @@ def route(top_k_index: Tensor, num_experts: int, *, backend: str | None = None) 
     arguments.check_backend(backend)
     if not isinstance(num_experts, int) or not 1 <= num_experts <= MAX_GROUPS:
         raise ValueError(f"num_experts must be from 1 to {MAX_GROUPS}, got {num_experts!r}")
-    sizes, token, row, _ = sort_slots(top_k_index, None, num_experts, backend)
+    sizes, token, row, _ = sort_slots(top_k_index, None, num_experts, top_k_index.numel(), backend)
     return Routing(sizes, token, row, backend)

@@ -32,9 +32,12 @@ import torch
 from moe_gemm.kernels.contract import (
     Activate,
     ActivateBackward,
+    Address,
+    Label,
     QuantizeColumns,
     QuantizeRows,
     Route,
+    Spread,
 )
 from moe_gemm.operators import fp8
 from tests.conformance import cases, formats
@@ -47,6 +50,9 @@ DTYPE = torch.bfloat16
 MOST_FAILURES = 5  # reported by each process before it gives up
 OUTPUTS = {
     Route: ("sizes", "token", "row", "row_weights"),
+    Spread: ("out", "dots"),
+    Address: ("destinations", "counts"),
+    Label: ("out_ids", "out_weights"),
     QuantizeRows: ("out", "scale"),
     QuantizeColumns: ("out", "scale", "padded_sizes"),
     Activate: ("h",),

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from moe_gemm.operators import recording
+from moe_gemm.operators.library import is_intercepted
 
-# In multiply-adds: about 100 µs of a large GPU, and what it could do while it moves one weight.
-_WORK_PER_EXCEPTION = 2**35
+# In multiply-adds: about 50 and 700 µs of a large GPU, and what it can do while it moves a weight.
+_WORK_PER_QUESTION, _WORK_PER_EXCEPTION = 2**34, 2**38
 _WORK_PER_WEIGHT = 256
 
 
@@ -73,33 +74,34 @@ def _joiner(function: Any) -> Callable[..., Tensor]:
 
 
 def needed_gradients(
-    ctx: Any, rows: Tensor | None = None, weight: Tensor | None = None
+    ctx: Any, rows: Tensor | None = None, weight: Tensor | None = None, exact: bool = False
 ) -> tuple[bool, ...]:
     """`ctx.needs_input_grad`, less what `autograd.grad` or `backward(inputs=)` did not ask for.
 
-    Asking the engine about a leaf that `autograd.grad` returns costs a C++ exception, 10 µs or
-    more. So leaves are asked about only while the product of `rows` and `weight` hides that, or if
-    they have a `main_grad`, where a needless gradient would be a wrong one.
+    Asking the engine costs 30 µs, and for a leaf that `autograd.grad` returns a C++ exception, up
+    to 150 µs. So on a GPU, only as much is asked as the product of `rows` and `weight` repays. With
+    a `main_grad`, a needless gradient would be a wrong one: that takes `exact`.
     """
     needs = ctx.needs_input_grad
     # The second test is the engine's own for a pass that runs the whole graph.
     if torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid():
         return needs
-    nodes = [node for node, _ in ctx.next_functions if node is not None]
-    if len(nodes) != needs.count(True):  # a view made under no_grad needs one, but has no node
-        return needs
     exceptions = 0
     if rows is not None and weight is not None:
         work = max(rows.numel() * weight.shape[-1], _WORK_PER_WEIGHT * weight.numel())
-        exceptions = work // _WORK_PER_EXCEPTION
+        if exact or not rows.is_cuda:
+            exceptions = len(needs)
+        elif work < _WORK_PER_QUESTION:
+            return needs
+        else:
+            exceptions = work // _WORK_PER_EXCEPTION
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    if len(nodes) != needs.count(True):  # a view made under no_grad needs one, but has no node
+        return needs
     needed = list(needs)
     for index in reversed([i for i, need in enumerate(needs) if need]):  # weights come last
         node = nodes.pop()
-        if (
-            type(node) is not torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
-            or exceptions > 0
-            or MainGrad.of(node.variable) is not None
-        ):
+        if exceptions > 0 or type(node) is not torch._C._functions.AccumulateGrad:  # type: ignore[attr-defined]
             try:
                 needed[index] = torch._C._will_engine_execute_node(node)
             except RuntimeError:
@@ -110,6 +112,14 @@ def needed_gradients(
 def creates_graph() -> bool:
     """In a backward, whether it runs under `create_graph=True`."""
     return torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+def taken_over(ctx: Any, saved: Tensor) -> Tensor:
+    """An alias of a saved tensor, and the last owner of its memory unless the graph is kept."""
+    if is_intercepted():
+        return saved
+    ctx.maybe_clear_saved_tensors()
+    return saved.data  # with a version counter of its own
 
 
 def in_memory(gradient: Tensor) -> Tensor:

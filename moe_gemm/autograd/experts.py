@@ -15,6 +15,7 @@ from moe_gemm.autograd.common import (
     needed_gradients,
     needs_graph,
     packed_rows,
+    taken_over,
 )
 from moe_gemm.autograd.products import gemm
 from moe_gemm.kernels.activation import Activation, Gate
@@ -69,7 +70,7 @@ def _composed(
     main_grads: MainGrads = (None, None),
 ) -> Tensor:
     if order.row is not None and order.token is not None:
-        x = routing.dispatch(x, order.row, order.token.shape[0], options.backend)
+        x = routing.dispatch(x, order.token, order.row, options.backend)
     h = gemm(x, None, gate_up, order.sizes, gate_up_bias, False, options, main_grads[0])
     a = activation(h)
     if a.shape != (h.shape[0], down.in_features):
@@ -78,7 +79,9 @@ def _composed(
             f"of down_proj, got {list(a.shape)}"
         )
     y = gemm(a.to(h.dtype), None, down, order.sizes, down_bias, False, options, main_grads[1])
-    return y if order.row is None else routing.combine(y, order.row, order.weights, options.backend)
+    if order.row is None or order.token is None:
+        return y
+    return routing.combine(y, order.weights, order.token, order.row, options.backend)
 
 
 def _unpack(settings: _Settings, tensors: Sequence[Any]) -> tuple[Tensor, Weight, Weight, Order]:
@@ -105,15 +108,16 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        dy, saved = in_memory(dy), ctx.saved_tensors
-        needs = needed_gradients(ctx, saved[0], saved[3])[1:7]  # h and gate_up
+        dy, (h, *tensors) = in_memory(dy), ctx.saved_tensors
+        needs = needed_gradients(ctx, h, tensors[2], any(ctx.constants[1:]))[1:7]
         if not any(needs):  # `inputs=` names only the output
             results = []
         elif creates_graph():
-            results = _differentiable_gradients(dy, needs, ctx.constants[0], saved[1:])
+            results = _differentiable_gradients(dy, needs, ctx.constants[0], tensors)
         else:
-            results = _fused_gradients(dy, *ctx.constants, *needs, *saved)
-        unused = [None] * (len(saved) - 1 - len(needs))
+            h = taken_over(ctx, h)
+            results = _fused_gradients(dy, *ctx.constants, *needs, h, *tensors)
+        unused = [None] * (len(tensors) - len(needs))
         return None, *[results.pop(0) if needed else None for needed in needs], *unused
 
 
@@ -124,13 +128,13 @@ def _fused_gradients(dy: Tensor, settings: _Settings, *rest: Any) -> list[Tensor
     x, gate_up, down, order = _unpack(settings, tensors)
     dy, options = packed_rows(dy), already_checked(settings.options)
     arguments = dy, gate_up, down, order, needs, x, h, tensors[5], settings.activation, options
-    if main_grads == (None, None) or not is_eager(*arguments):
+    if not is_eager(*arguments):
         return list(fused.experts_backward(*arguments))
     buffers = [
         main_grad.buffer(tensors[index]) if main_grad is not None and needs[index] else None
         for index, main_grad in enumerate(main_grads, 2)
     ]
-    results = fused.gradients(*arguments, buffers)
+    results = fused.gradients(*arguments, buffers, frees_h=True)
     for index, (main_grad, buffer) in enumerate(zip(main_grads, buffers, strict=True), 2):
         if buffer is not None:
             results[sum(needs[:index])] = main_grad.mark_added(tensors[index])

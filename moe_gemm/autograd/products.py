@@ -83,7 +83,8 @@ class _Gemm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dy, saved = in_memory(dy), ctx.saved_tensors
-        results = _gradients(dy, *saved, *ctx.constants, *needed_gradients(ctx, dy, saved[1])[:3])
+        needs = needed_gradients(ctx, dy, saved[1], ctx.constants[1] is not None)
+        results = _gradients(dy, *saved, *ctx.constants, *needs[:3])
         return *results, None, None, None, None, None, None, None, None
 
 

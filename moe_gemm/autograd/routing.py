@@ -1,87 +1,88 @@
-"""Moving rows between token order and expert order, without atomics in either direction."""
+"""Moving rows between token order and expert order, without atomics in either direction.
+
+With r a slot's row, the sum of `weights[t, j] * <x[t], y[r]>` has three derivatives: `combine`
+is the one by x, and `spread` gives the other two. So their derivatives are made of each other.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import creates_graph, in_memory, needed_gradients, needs_graph
+from moe_gemm.autograd.common import in_memory, needed_gradients, needs_graph
 from moe_gemm.operators import routing
 
 
-def dispatch(x: Tensor, row: Tensor, rows: int, backend: str | None) -> Tensor:
+def dispatch(x: Tensor, token: Tensor, row: Tensor, backend: str | None) -> Tensor:
     """`out[row[t, j]] = x[t]`; the rows that no slot names are zero."""
-    return _move(x, _tokens(_slots(row, rows), row), row, backend)
+    return _spread(x, None, None, token, row, True, backend)[0]
 
 
-def combine(y: Tensor, row: Tensor, weights: Tensor | None, backend: str | None) -> Tensor:
+def combine(
+    y: Tensor, weights: Tensor | None, token: Tensor, row: Tensor, backend: str | None
+) -> Tensor:
     """`out[t]` is the sum of `weights[t, j] * y[row[t, j]]` over the slots not dropped."""
     if needs_graph(y, weights):
-        return _Combine.apply(y, weights, row, backend)
+        return _Combine.apply(y, weights, token, row, backend)
     return routing.combine(y, row, weights, backend)
 
 
-def _slots(row: Tensor, rows: int) -> Tensor:
-    """The inverse of `row`, as `[rows,1]`: each row's flat slot, or -1."""
-    count = row.numel()
-    slots = row.new_full((count + 1,), -1)  # dropped slots land in the extra element
-    slots[row.flatten()] = torch.arange(count, dtype=row.dtype, device=row.device)
-    return slots[:rows, None]
-
-
-def _tokens(slots: Tensor, row: Tensor) -> Tensor:
-    return slots // max(row.shape[1], 1)
-
-
-def _move(x: Tensor, index: Tensor, inverse: Tensor, backend: str | None) -> Tensor:
-    if needs_graph(x):
-        return _Move.apply(x, index, inverse, backend)
-    return routing.combine(x, index, None, backend)
-
-
-class _Move(torch.autograd.Function):
-    """An unweighted sum over `index`, whose adjoint is the same over `inverse`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, backend: str | None) -> Tensor:
-        ctx.save_for_backward(index, inverse)
-        ctx.backend = backend
-        return routing.combine(x, index, None, backend)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        index, inverse = ctx.saved_tensors
-        return _move(in_memory(gradient), inverse, index, ctx.backend), None, None, None
+def _spread(
+    x: Tensor, weights: Tensor | None, y: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """`rest` is what `routing.spread` takes after these."""
+    spread = _Spread.apply if needs_graph(x, weights, y) else routing.spread
+    return spread(x, weights, y, *rest)
 
 
 class _Combine(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, y: Tensor, weights: Tensor | None, row: Tensor, backend: str | None
+        ctx: Any, y: Tensor, weights: Tensor | None, token: Tensor, row: Tensor, backend: str | None
     ) -> Tensor:
         needs_y = weights is not None and weights.requires_grad
-        ctx.save_for_backward(y if needs_y else None, weights, row)
-        ctx.backend, ctx.rows = backend, y.shape[0]
+        ctx.save_for_backward(y if needs_y else None, weights, token, row)
+        ctx.backend = backend
         return routing.combine(y, row, weights, backend)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        y, weights, row = ctx.saved_tensors
-        gradient = in_memory(gradient)
-        backend, slots = ctx.backend, _slots(row, ctx.rows)
-        tokens, flat_row = _tokens(slots, row), row.reshape(row.numel(), 1)
-        if weights is None:
-            return _move(gradient, tokens, row, backend), None, None, None
-        dy = dweights = None
-        needs = needed_gradients(ctx)
-        if needs[1]:
-            wide = routing.accumulator_dtype(y.dtype)
-            dots = (_move(gradient, tokens, row, backend) * y).sum(1, keepdim=True, dtype=wide)
-            dweights = _move(dots, flat_row, slots, backend).view(row.shape).to(weights.dtype)
-        if needs[0]:
-            row_weights = _move(weights.reshape(row.numel(), 1), slots, flat_row, backend)
-            if creates_graph():
-                dy = (_move(gradient, tokens, row, backend) * row_weights).to(gradient.dtype)
-            else:
-                dy = routing.combine(gradient, tokens, row_weights, backend)
-        return dy, dweights, None, None
+        y, weights, token, row = ctx.saved_tensors
+        needs_y, needs_weights = needed_gradients(ctx)[:2]
+        y = y if needs_weights else None
+        dy, dweights = _spread(in_memory(gradient), weights, y, token, row, needs_y, ctx.backend)
+        return dy if needs_y else None, dweights if needs_weights else None, None, None, None
+
+
+class _Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor | None,
+        y: Tensor | None,
+        token: Tensor,
+        row: Tensor,
+        with_rows: bool,
+        backend: str | None,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(None if weights is None else x, weights, y, token, row)
+        ctx.constants = with_rows, backend
+        return routing.spread(x, weights, y, token, row, with_rows, backend)
+
+    @staticmethod
+    def backward(ctx: Any, drows: Tensor, ddots: Tensor) -> tuple[Tensor | None, ...]:
+        x, weights, y, token, row = ctx.saved_tensors
+        (with_rows, backend), needs = ctx.constants, ctx.needs_input_grad
+        drows, ddots = in_memory(drows), in_memory(ddots)
+        dx = dweights = dy = None
+        if needs[0] and with_rows:
+            dx = combine(drows, weights, token, row, backend)
+        if needs[0] and y is not None:
+            through_dots = combine(y, ddots, token, row, backend)
+            dx = through_dots if dx is None else dx + through_dots
+        if needs[1] and with_rows:
+            dweights = _spread(x, weights, drows, token, row, False, backend)[1]
+        if needs[2]:
+            dy = _spread(x, ddots, None, token, row, True, backend)[0]
+        return dx, dweights, dy, None, None, None, None

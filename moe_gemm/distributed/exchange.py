@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from moe_gemm.operators.ranks import open_messages, write_messages
 from moe_gemm.operators.routing import combine
 
 # torch's functional collectives. Their Python wrappers would add a tensor subclass, which costs
@@ -24,12 +25,17 @@ class Exchange(NamedTuple):
     row: Tensor  # [T, ranks]: a token's row for each rank, or -1
     sent: list[int]  # rows, by destination
     received: list[int]  # rows, by source
+    share: int  # of the experts, that each rank holds
     gradient_divisor: int  # of every gradient between `send` and `collect`
     backend: str | None
 
     def send(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Copies each row of each `[T,C]` tensor to its ranks; returns what arrives here."""
         return _Send.apply(self, *tensors)
+
+    def dispatch(self, x: Tensor, weights: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
+        """`send` in one collective. The ids arrive as the receiving rank counts its experts."""
+        return _Dispatch.apply(self, x, weights, ids)
 
     def collect(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """Returns each row to the rank that it came from, which sums those of one token."""
@@ -55,6 +61,17 @@ class _Send(torch.autograd.Function):
         divisor = ctx.exchange.gradient_divisor
         sums = ctx.exchange.collect(*_needed(ctx, gradients))
         return _by_input(ctx, sums if divisor == 1 else [s * divisor for s in sums])
+
+
+class _Dispatch(_Send):
+    @staticmethod
+    def forward(ctx: Any, exchange: Exchange, *tensors: Tensor) -> tuple[Tensor, ...]:
+        x, weights, ids = tensors
+        group, token, row, sent, received, share, _, backend = exchange
+        messages = write_messages(x, weights, ids, token, row, share, backend)
+        pending = collectives.all_to_all_single(messages, received, sent, group)
+        parts = open_messages(collectives.wait_tensor(pending), x, ids.shape[1])
+        return _finish(ctx, exchange, list(parts))
 
 
 class _Collect(torch.autograd.Function):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moe_gemm.kernels.contract import (
     Activate,
+    Address,
     Combine,
     Gemm,
     GroupSum,
@@ -20,6 +21,7 @@ from moe_gemm.kernels.contract import (
     QuantizeRows,
     Route,
     RouterGrad,
+    Spread,
     Wgrad,
     epilogue_alone,
 )
@@ -168,6 +170,10 @@ def solve_empty(p: Problem, solve: Solve) -> None:
             p.out.zero_()
     elif isinstance(p, GroupSum | Combine | RouterGrad):
         p.out.zero_()
+    elif isinstance(p, Spread) and p.out is not None:
+        p.out.zero_()
+    elif isinstance(p, Address):
+        p.destinations.fill_(-1)
     elif isinstance(p, Route):
         p.sizes.zero_()
     elif isinstance(p, QuantizeRows | QuantizeColumns):

@@ -142,14 +142,17 @@ class GroupSum(NamedTuple):
 
 
 class Route(NamedTuple):
-    """A stable sort of the `T * k` slots by expert. Dropped slots (-1 or G) sort last."""
+    """A stable sort of the `T * k` slots by expert. Dropped slots (-1 or G) sort last.
+
+    `token` may be cut short, to M rows. A slot that is not dropped and has no row is then an error.
+    """
 
     ids: Tensor  # [T,k] int32 or int64
     sizes: Tensor  # [G] int32, written
-    token: Tensor  # [T*k], written: the token of each sorted row, dropped ones too
+    token: Tensor  # [M], written: the token of each sorted row, dropped ones too
     row: Tensor  # [T,k], written: the sorted row of each slot, or -1 if dropped
     weights: Tensor | None = None  # [T,k], any floating dtype
-    row_weights: Tensor | None = None  # [T*k] fp32 (float64 for float64), written: sorted weights
+    row_weights: Tensor | None = None  # [M] fp32 (float64 for float64), written: sorted weights
 
 
 class Combine(NamedTuple):
@@ -159,6 +162,43 @@ class Combine(NamedTuple):
     row: Tensor  # [T,k]
     out: Tensor  # [T,H]
     weights: Tensor | None = None  # [T,k], any floating dtype
+
+
+class Spread(NamedTuple):
+    """For each slot not dropped, with r its row: `out[r] = weights[t, j] * x[t]`.
+
+    Other rows are zero. Given y, `dots[t, j]` is the fp32 sum of `x[t] * y[r]`, and is left alone
+    for a dropped slot.
+    """
+
+    x: Tensor  # [T,H]
+    token: Tensor  # [M]
+    row: Tensor  # [T,k]
+    out: Tensor | None  # [M,H]
+    weights: Tensor | None = None  # [T,k], any floating dtype
+    y: Tensor | None = None  # [M,H]
+    dots: Tensor | None = None  # [T,k], contiguous, any floating dtype
+
+
+class Address(NamedTuple):
+    """The ranks that each token goes to, when each of P ranks holds a run of `share` experts."""
+
+    ids: Tensor  # [T,k] int32 or int64
+    destinations: Tensor  # [T,P] int32, contiguous, written: the rank, or -1 if it is not visited
+    counts: Tensor  # int32, added to: each rank's tokens, each rank's slots, and the invalid ids
+    share: int
+
+
+class Label(NamedTuple):
+    """For each row that is sent, its token's choices as the receiving rank should see them."""
+
+    ids: Tensor  # [T,k], all valid
+    weights: Tensor  # [T,k], any floating dtype
+    token: Tensor  # [M]
+    row: Tensor  # [T,P]: the `Route` of `Address.destinations`, like `token`
+    out_ids: Tensor  # [M,k] int32: counted from the rank's first expert, or -1 for another's
+    out_weights: Tensor  # [M,k] fp32 (float64 for float64)
+    share: int
 
 
 class RouterGrad(NamedTuple):
@@ -234,6 +274,9 @@ Problem = (
     | GroupSum
     | Route
     | Combine
+    | Spread
+    | Address
+    | Label
     | RouterGrad
     | QuantizeRows
     | QuantizeColumns

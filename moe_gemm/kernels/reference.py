@@ -16,9 +16,11 @@ from moe_gemm.kernels.contract import (
     FP8_ROW_ALIGNMENT,
     Activate,
     ActivateBackward,
+    Address,
     Combine,
     Gemm,
     GroupSum,
+    Label,
     Launch,
     Pointwise,
     Problem,
@@ -26,6 +28,7 @@ from moe_gemm.kernels.contract import (
     QuantizeRows,
     Route,
     RouterGrad,
+    Spread,
     Transpose,
     Wgrad,
     epilogue_alone,
@@ -173,11 +176,13 @@ def _route(p: Route) -> None:
     ids = ids.masked_fill(ids < 0, experts)
     order = ids.argsort(stable=True)
     p.sizes.copy_(ids.bincount(minlength=experts + 1)[:experts])
-    p.token.copy_(order // p.ids.shape[1])
+    if (rows := len(p.token)) < len(ids) and (kept := int(p.sizes.sum())) > rows:
+        raise ValueError(f"max_slots must cover every slot that is not dropped, {kept} in all")
+    p.token.copy_(order[:rows] // p.ids.shape[1])
     row = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
     p.row.copy_(row.masked_fill_(ids == experts, -1).view(p.row.shape))
     if p.weights is not None and p.row_weights is not None:
-        p.row_weights.copy_(p.weights.flatten()[order])
+        p.row_weights.copy_(p.weights.flatten()[order[:rows]])
 
 
 def _combine(p: Combine) -> None:
@@ -190,6 +195,32 @@ def _combine(p: Combine) -> None:
         total = term if total is None else total.add_(term)
     assert total is not None
     p.out.copy_(total)
+
+
+def _spread(p: Spread) -> None:
+    token, slot = (p.row >= 0).nonzero().unbind(1)
+    row, x = p.row[token, slot].long(), p.x.index_select(0, token)
+    if p.y is not None and p.dots is not None:
+        p.dots[token, slot] = (_widen(x) * p.y.index_select(0, row)).sum(1).to(p.dots.dtype)
+    if p.out is not None:
+        x = x if p.weights is None else _widen(x) * p.weights[token, slot, None]
+        p.out.zero_().index_copy_(0, row, x.to(p.out.dtype))
+
+
+def _address(p: Address) -> None:
+    ranks = torch.arange(p.destinations.shape[1], device=p.ids.device)
+    slots = ((p.ids // p.share)[:, :, None] == ranks).sum(1)
+    invalid = (p.ids < -1) | (p.ids > len(ranks) * p.share)
+    p.destinations.copy_(ranks.where(slots > 0, -1))
+    counts = torch.cat(((slots > 0).sum(0), slots.sum(0), invalid.sum()[None]))
+    p.counts[: len(counts)].add_(counts)
+
+
+def _label(p: Label) -> None:
+    own = torch.arange(len(p.token), device=p.token.device)
+    ids, rank = p.ids[p.token], (p.row[p.token] == own[:, None]).int().argmax(1, keepdim=True)
+    p.out_ids.copy_((ids % p.share).where(ids // p.share == rank, -1))
+    p.out_weights.copy_(p.weights[p.token])
 
 
 def _router_grad(p: RouterGrad) -> None:
@@ -237,6 +268,9 @@ _SOLVERS: dict[type, Callable[[Any], None]] = {
     GroupSum: _group_sum,
     Route: _route,
     Combine: _combine,
+    Spread: _spread,
+    Address: _address,
+    Label: _label,
     RouterGrad: _router_grad,
     QuantizeRows: _quantize_rows,
     QuantizeColumns: _quantize_columns,

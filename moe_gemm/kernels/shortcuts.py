@@ -13,9 +13,9 @@ _TILE = 128  # the side of the smallest wgrad tile that runs near full speed
 _MIN_PART_ROWS = 512
 _MIN_SAVED_ROWS = 6000  # a tile reduces this many rows in the time of a split's extra launches
 
-# Unaligned operands are read element by element, several times more slowly. Copies should pay from
-# this many multiply-adds in all, and for each element of the operands. Both are estimates.
-_MIN_ALIGNED_TERMS = 2**31
+# Unaligned operands are read element by element, several times more slowly. On an H200, copies pay
+# from about this many multiply-adds in all, and for each element of the operands.
+_MIN_ALIGNED_TERMS = 2**29
 _MIN_ALIGNED_REUSE = 64
 
 

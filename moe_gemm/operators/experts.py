@@ -21,7 +21,7 @@ from moe_gemm.operators.products import (
     new_weight_gradient,
     run_wgrad,
 )
-from moe_gemm.operators.recording import run
+from moe_gemm.operators.recording import every_time, run
 from moe_gemm.operators.routing import accumulator_dtype
 
 
@@ -145,6 +145,12 @@ def _router_gradient(
     return out.add_(by_slot.masked_fill_(order.row < 0, 0)).to(order.weights.dtype)
 
 
+@every_time
+def _free(tensor: Tensor) -> None:
+    """Lets go of the memory, though the callers still hold the tensor."""
+    tensor.set_()  # type: ignore[call-overload]
+
+
 def gradients(
     dy: Tensor,
     gate_up: Weight,
@@ -157,11 +163,13 @@ def gradients(
     activation: Activation,
     options: Options,
     main_grads: Sequence[Tensor | None] = (None, None),
+    frees_h: bool = False,
 ) -> list[Tensor]:
     """The gradients asked for, of x, the router weights, the two weights and the two biases.
 
     A weight's gradient is added to its entry of `main_grads`, if there is one. The steps are
-    ordered for peak memory: the largest temporary is gone before the largest gradient is made.
+    ordered for peak memory: the largest temporary is gone before the largest gradient is made, and
+    so is h, which `frees_h` leaves empty.
     """
     needs_x, needs_router, needs_gate_up, needs_down, needs_gate_up_bias, needs_down_bias = needs
     sizes, token, backend = order.sizes, order.token, options.backend
@@ -178,6 +186,8 @@ def gradients(
         dots = h.new_empty(rows, -(-width // DOT_SPAN), dtype=accumulator_dtype(h.dtype))
     epilogue = ActivateBackward(activation, h, order.row_weights, a, dots)
     _from_tokens(dy, down, None, True, order, options, dh, epilogue)
+    if frees_h:
+        _free(h)
     if dots is not None:
         drouter = _router_gradient(dy, dots, down_bias, order, backend)
     if a is not None:

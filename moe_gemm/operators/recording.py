@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from moe_gemm.kernels import dispatch
 from moe_gemm.kernels.contract import Problem
+from moe_gemm.kernels.memory import direct_allocator
 
 _KEYED_PROPERTIES = "device dtype is_cpu is_cuda is_meta ndim requires_grad shape".split()
 _KEYED_READS = frozenset(
@@ -97,8 +98,20 @@ class Recorder(TorchFunctionMode):
             name = self._name(result, f"t{len(self._steps)}")
         elif result is not None:
             self._spoiled = True
-        self._steps.append(_Step(name, source, reads, function is Tensor.new_empty))
+        allocates = function is Tensor.new_empty
+        if allocates and (direct := self._allocation(result)):
+            source, reads = direct, []
+        self._steps.append(_Step(name, source, reads, allocates))
         return result
+
+    def _allocation(self, tensor: Tensor) -> str | None:
+        """A quicker way to make its like, if there is one."""
+        if (allocate := direct_allocator(tensor.device)) is None:
+            return None
+        if tensor.is_cuda:
+            self._gpu = tensor.device.index
+        layout = map(self._constant, ((*tensor.shape,), tensor.stride(), tensor.dtype))
+        return f"{self._constant(allocate)}({', '.join(layout)})"
 
     def launch(self, problem: Problem, backend: str | None) -> None:
         """Solves the problem, and records the launch that was planned for it."""

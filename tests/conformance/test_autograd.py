@@ -91,7 +91,8 @@ def test_one_gradient_of_a_layer_alone(backend, half, trained):
 def test_an_input_left_out_of_a_backward_costs_no_more_than_a_frozen_one(
     entry, create_graph, large, monkeypatch
 ):
-    """A small product asks the engine only about tensors that are not leaves."""
+    """On a GPU, a product of middling size asks only about tensors that are not leaves."""
+    monkeypatch.setattr(common, "_WORK_PER_QUESTION", 1)
     if large:
         monkeypatch.setattr(common, "_WORK_PER_EXCEPTION", 1)
     case = cases.build(entry, torch.float32, [9, 5], 16, 32, tail=0)
@@ -108,7 +109,8 @@ def test_an_input_left_out_of_a_backward_costs_no_more_than_a_frozen_one(
         torch.testing.assert_close(gradient(name, case.leaves()), alone)
 
 
-def test_a_backward_that_asks_only_for_the_output():
+def test_a_backward_that_asks_only_for_the_output(monkeypatch):
+    monkeypatch.setattr(common, "_WORK_PER_QUESTION", 1)
     case = cases.build("moe_experts", torch.float32, [9, 5])
     y = case.forward(**{name: leaf.clone() for name, leaf in case.leaves().items()})
     with recorded_problems() as problems:

@@ -153,6 +153,11 @@ BAD_VALUES = {
         "valid_rows",
         "moe_gemm.grouped_linear_padded(x.view(3, 4, 64), weight, ints([1, 5, 1]), ",
     ),
+    "too few slots": (
+        "max_slots",
+        "moe_gemm.moe_experts(x, weight, weight[..., :32], ints([[1]] * 12), x[:, :1], "
+        "max_slots=11, ",
+    ),
     "unknown expert": (
         "top_k_index",
         "moe_gemm.moe_experts(x, weight, weight[..., :32], ints([[4]] * 12), x[:, :1], ",

@@ -7,12 +7,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import moe_gemm
 from moe_gemm import Activation
+from moe_gemm.kernels.contract import Wgrad
 from tests.conformance import cases
 from tests.support import checks, inputs, machine, oracles
 from tests.support.machine import sized
+from tests.support.spies import intercepted
 
 GPT_OSS = Activation("silu", alpha=1.702, limit=7.0, up_offset=1.0)
 LARGE = [1500, 0, 193, 2049, 1, 767], 712, 840  # larger tiles, and several for each multiprocessor
@@ -201,6 +204,53 @@ def test_route_is_a_stable_sort(device, dirty, tokens, experts, k):
     rows = routing.dispatch(x)
     assert rows.shape == (tokens * k, 8)
     assert rows[: len(kept), 0].tolist() == (kept[order] // k).tolist()
+
+
+@pytest.mark.parametrize("spare", [0, 3, 1000])
+def test_max_slots_changes_no_result(backend, half, spare):
+    index = inputs.top_k_index(20, 4, 2)
+    index[::3, 1], index[4] = -1, 4
+    kept = int(((index >= 0) & (index < 4)).sum())
+    check_experts(index, 4, 32, 32, half, bias=True, max_slots=kept + spare, backend=backend)
+
+
+def test_too_few_max_slots_are_refused():
+    index = inputs.top_k_index(20, 4, 2)
+    with pytest.raises(ValueError, match=r"max_slots must cover .* 40 in all"):
+        check_experts(index, 4, 32, 32, torch.float32, max_slots=39, backend="reference")
+
+
+@pytest.mark.parametrize("calls", [1, 5], ids=["planned", "replayed"])
+def test_the_last_backward_frees_the_preactivation_before_the_largest_gradient(half, calls):
+    case, alive = cases.build("moe_experts", half, [9, 20], 32, 48), []
+
+    def note(launch, problem):
+        if isinstance(problem, Wgrad):
+            alive.append(not h.expired())
+        launch(problem)
+
+    with intercepted(note):
+        for _ in range(calls):
+            alive.clear()
+            leaves = case.leaves()
+            y = case.forward(**leaves)
+            h = StorageWeakRef(y.grad_fn.saved_tensors[0].untyped_storage())
+            first = torch.autograd.grad(y, [*leaves.values()], case.dy, retain_graph=True)
+            last = torch.autograd.grad(y, [*leaves.values()], case.dy)
+    assert alive == [True, True, False, False]
+    torch.testing.assert_close(last, first, rtol=0, atol=0)
+
+
+def test_freeing_leaves_what_a_saved_tensor_hook_keeps(half):
+    case, kept = cases.build("moe_experts", half, [9, 20], 32, 48), []
+
+    def pack(tensor):
+        kept.append((tensor.clone(), tensor.shape))
+        return kept[-1][0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        case.check()
+    assert kept and all(tensor.shape == shape for tensor, shape in kept)
 
 
 def test_combine_sums_in_fp32(device):

@@ -124,8 +124,8 @@ def test_gradients_that_nobody_needs_do_not_travel(ranks, frozen):
     y = case.layer(*case.inputs)
     with Traffic() as traffic:
         y.backward(mine(case.dy, case.counts))
-    widths = {"x": [HIDDEN, 2 * TOP_K], "weights": [HIDDEN, HIDDEN]}
-    assert [w for _, w in traffic.sent] == widths.get(frozen, [HIDDEN, HIDDEN, 2 * TOP_K])
+    widths = {"x": [HIDDEN, TOP_K], "weights": [HIDDEN, HIDDEN]}
+    assert [w for _, w in traffic.sent] == widths.get(frozen, [HIDDEN, HIDDEN, TOP_K])
     case.oracle().backward(case.dy)
     case.check_gradients(ranks)
 
@@ -137,8 +137,9 @@ def test_a_token_travels_once_to_each_of_its_ranks(ranks):
         case.layer(*case.inputs)
     rows = sum(len(set(owners)) for owners in (case.ids // (EXPERTS // ranks)).tolist())
     assert rows < case.ids.numel()
-    assert traffic.sent[:2] == [(rows, HIDDEN), (rows, 2 * TOP_K)]
-    assert traffic.calls == {"all_gather_into_tensor": 1, "all_to_all_single": 3}
+    content = (HIDDEN + TOP_K) * case.x.itemsize + 4 * TOP_K
+    assert traffic.sent[0] == (rows, content + -content % 128)
+    assert traffic.calls == {"all_gather_into_tensor": 1, "all_to_all_single": 2}
 
 
 @on_four
@@ -182,7 +183,7 @@ def test_autocast_sends_16_bits(ranks):
     class Dtypes(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if func is ALL_TO_ALL:
-                sent.append(args[0].dtype)
+                sent.append(args[0].shape[1] * args[0].itemsize)
             return func(*args, **(kwargs or {}))
 
     def forward(*tensors):
@@ -190,7 +191,8 @@ def test_autocast_sends_16_bits(ranks):
             return case.layer(*tensors)
 
     assert case.check(forward, rtol=0.03, atol=0.03).dtype == torch.bfloat16
-    assert sent == [torch.bfloat16, torch.float32, torch.bfloat16]
+    assert sent[0] - 128 < 2 * HIDDEN + 8 * TOP_K <= sent[0]
+    assert sent[1:] == [2 * HIDDEN]
 
 
 @pytest.mark.parametrize("kind", ["plain", "reentrant", "selective"])

@@ -107,18 +107,47 @@ class Maker(NamedTuple):
         x, out = self.random(self.rows, self.n), self.blank(self.groups, self.n)
         return c.GroupSum(x, self.counts(), out, **options)
 
-    def route(self, top_k=2):
+    def route(self, top_k=2, step=1):
         tokens = self.rows // top_k
-        ids = self.indices(-1, self.groups + 1, tokens, top_k, dtype=torch.int64)
+        ids = self.indices(-1, self.groups + 1, tokens, step * top_k, dtype=torch.int64)
+        weights = self.random(tokens, step * top_k)[:, :top_k]
         shapes = [(self.groups,), (tokens * top_k,), (tokens, top_k)]
         results = [self.blank(*shape, dtype=torch.int32) for shape in shapes]
-        return c.Route(ids, *results, self.random(tokens, top_k), self.floats(tokens * top_k))
+        return c.Route(ids[:, ::step], *results, weights, self.floats(tokens * top_k))
 
     def combine(self, top_k=5):
         tokens = self.rows // top_k
         row = self.indices(-1, self.rows, tokens, top_k)
         y, out = self.random(self.rows, self.k), self.blank(tokens, self.k)
         return c.Combine(y, row, out, self.random(tokens, top_k))
+
+    def sorted_slots(self, top_k=3):
+        routed = self.route(top_k)
+        if self.device != "meta":
+            reference.plan(routed).run(routed)
+        return routed
+
+    def spread(self):
+        routed = self.sorted_slots()
+        x, y = self.random(len(routed.row), self.k), self.random(len(routed.token), self.k)
+        dots = self.blank(*routed.row.shape)
+        return c.Spread(x, routed.token, routed.row, self.blank(*y.shape), routed.weights, y, dots)
+
+    def address(self, ranks=11, share=3, spare=2):
+        ids = self.indices(-1 - spare, ranks * share + 1 + spare, 10 * self.rows, 9)
+        shapes = (len(ids), ranks), (2 * ranks + 1,)
+        return c.Address(ids, *(self.blank(*shape, dtype=torch.int32) for shape in shapes), share)
+
+    def label(self):
+        p = self.address(spare=0)
+        row, token = self.blank(*p.destinations.shape, dtype=torch.int32), p.ids[:, 0].contiguous()
+        if self.device != "meta":
+            reference.plan(p).run(p)
+            token = token.new_empty(int((p.destinations >= 0).sum()))
+            routed = c.Route(p.destinations, token.new_empty(row.shape[1]), token, row)
+            reference.plan(routed).run(routed)
+        outs = (self.blank(len(token), 9, dtype=dtype) for dtype in (torch.int32, torch.float32))
+        return c.Label(p.ids, self.random(*p.ids.shape), token, row, *outs, p.share)
 
     def router_grad(self, top_k=2):
         row = self.indices(-1, self.rows, self.rows // top_k, top_k)
@@ -168,7 +197,11 @@ PRODUCTS = {
 OTHERS = {
     "group_sum": lambda m: m.group_sum(gather=m.gather(), row_weights=m.floats(m.rows)),
     "route": lambda m: m.route(),
+    "route_strided": lambda m: m.route(step=2),
     "combine": lambda m: m.combine(),
+    "spread": lambda m: m.spread(),
+    "address": lambda m: m.address(),
+    "label": lambda m: m.label(),
     "router_grad": lambda m: m.router_grad(),
     "quantize_rows": lambda m: m.quantize_rows(),
     "quantize_rows_folded": lambda m: m.quantize_rows(

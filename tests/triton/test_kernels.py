@@ -6,7 +6,7 @@ import torch
 from moe_gemm.kernels import contract, dispatch
 from moe_gemm.kernels import triton as backend
 from moe_gemm.kernels.activation import Activation
-from moe_gemm.kernels.triton import mainloop, matrix, quantize, reduce, route, tiles
+from moe_gemm.kernels.triton import mainloop, matrix, reduce, route, tiles
 from moe_gemm.kernels.triton.tiles import Tile
 from tests.support import machine
 from tests.support.memory import dirty_memory
@@ -51,7 +51,6 @@ def test_small_kernels(family):
 @pytest.mark.parametrize("family", ["group_sum", "quantize_columns"])
 def test_tall_groups_are_reduced_in_tiles(family, monkeypatch):
     monkeypatch.setattr(reduce, "_FEW_ROWS", 0)
-    monkeypatch.setattr(quantize, "_CACHED_ROWS", 0)
     check(FAMILIES[family](SMALL._replace(sizes=(0, 300, 0, 0, 128, 1, 0))))
 
 
@@ -63,6 +62,17 @@ def test_counting_sort(slots, experts, monkeypatch):
     if not machine.ON_GPU:
         monkeypatch.setattr(route, "_chunk_limit", lambda slots, experts: 2)
     check(Maker((0,) * experts, slots, 8, 8, machine.DEVICE).route())
+
+
+@pytest.mark.parametrize("few", [0, 2**15], ids=["counting", "scanning"])
+def test_a_sort_of_many_slots_with_no_rows_for_the_dropped(few, monkeypatch):
+    monkeypatch.setattr(route, "_FEW_SLOTS", few)
+    p = Maker((0,) * 3, 4500, 8, 8, machine.DEVICE).route()
+    kept = int(((p.ids >= 0) & (p.ids < 3)).sum())
+    beyond = p.token[kept:], p.row_weights[kept:]
+    before = [t.clone() for t in beyond]
+    check(p._replace(token=p.token[:kept], row_weights=p.row_weights[:kept]))
+    assert all(map(torch.equal, beyond, before))
 
 
 def test_more_groups_than_one_scan_takes():

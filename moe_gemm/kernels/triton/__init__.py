@@ -14,8 +14,10 @@ from moe_gemm.kernels.triton import (
     epilogue,
     gemm,
     quantize,
+    ranks,
     reduce,
     route,
+    spread,
     transpose,
     wgrad,
 )
@@ -31,6 +33,9 @@ PLANNERS: dict[type, Callable[[Any, Target], Launch | str]] = {
     contract.GroupSum: reduce.plan,
     contract.Route: route.plan,
     contract.Combine: combine.plan_combine,
+    contract.Spread: spread.plan,
+    contract.Address: ranks.plan_address,
+    contract.Label: ranks.plan_label,
     contract.RouterGrad: combine.plan_router_grad,
 }
 

@@ -1,33 +1,39 @@
-"""Quantization to FP8. Each program reads its block twice, the second time from the cache."""
+"""Quantization to FP8. Each block is read twice, the second time from the cache."""
 
 import torch
 import triton
 import triton.language as tl
 
-from moe_gemm.kernels.contract import GroupSum, Launch, QuantizeColumns, QuantizeRows
+from moe_gemm.kernels.contract import FP8_ROW_ALIGNMENT, Launch, QuantizeColumns, QuantizeRows
 from moe_gemm.kernels.triton.launch import Kernel, Pointer, Scalar
 from moe_gemm.kernels.triton.matrix import (
     Window,
     by_pointer,
     element,
     is_aligned,
-    load,
     load_rows,
     source_rows,
     store,
 )
 from moe_gemm.kernels.triton.numerics import encode_fp8, magnitude
-from moe_gemm.kernels.triton.reduce import TILE_ROWS, Reduction, largest_magnitudes, tile_rows
-from moe_gemm.kernels.triton.schedule import TABLE, Schedule, group_rows, group_tiles, tile_count
+from moe_gemm.kernels.triton.schedule import (
+    TABLE,
+    Schedule,
+    group_tiles,
+    tile_count,
+    tile_entry,
+    tile_rows,
+)
 from moe_gemm.kernels.triton.target import Target
 
 _HEIGHT = tl.constexpr(16)  # of the tiles that tell a row its group
-_CACHED_ROWS = 4096  # of an average group, up to which its strips stay in L2 between the two reads
+_TILE_ROWS = tl.constexpr(FP8_ROW_ALIGNMENT)  # so a group's first tile locates its padded start
+_STRIP = tl.constexpr(64)  # columns
 
 
 def _row_block(width: int) -> tuple[int, int, int]:
     """Rows, columns and warps. Long rows get large programs, so that few are open in the cache."""
-    return (4, 512, 4) if width <= 1536 else (1, 2048, 4) if width <= 4096 else (1, 8192, 16)
+    return (4, 512, 4) if width <= 1536 else (1, 2048, 4) if width <= 8192 else (1, 8192, 16)
 
 
 def plan_rows(problem: QuantizeRows, target: Target) -> Launch:
@@ -76,53 +82,27 @@ def plan_columns(problem: QuantizeColumns, target: Target) -> Launch:
     rows = len(p.x if p.gather is None else p.gather)
     x, out = by_pointer(p.x), by_pointer(p.out, ragged=False)
     scale = by_pointer(p.scale, hints=False)
-    height, columns, warps = TILE_ROWS.value, 64, 8
-    programs = groups * triton.cdiv(width, columns)
-
-    def largest(p: QuantizeColumns, peaks: torch.Tensor) -> GroupSum:
-        return GroupSum(p.x, p.sizes, peaks, p.slab, p.gather)
-
-    reduction = None
-    if rows > _CACHED_ROWS * groups or (programs < target.sms and rows > _CACHED_ROWS):
-        reduction = Reduction(
-            largest(p, p.scale.new_empty(groups, width, device="meta")), target, True
-        )
-        warps = 4
-        programs = max(groups, reduction.schedule.most_tiles) * triton.cdiv(width, columns)
-    else:
-        schedule = Schedule(target, p.sizes, groups, rows, p.slab, TILE_ROWS.value)
+    schedule = Schedule(target, p.sizes, groups, rows, p.slab, _TILE_ROWS.value)
+    strips = triton.cdiv(width, _STRIP.value)
     kernel = Kernel(
         _quantize_columns,
         target,
-        programs,
-        (
-            x.memory,
-            p.gather,
-            TABLE,
-            Pointer(torch.float32) if reduction else None,
-            out.memory,
-            scale.memory,
-            p.padded_sizes,
-        ),
-        num_warps=warps,
+        max(groups, schedule.most_tiles) * (strips + 1),
+        (x.memory, p.gather, TABLE, Pointer(torch.int32), out.memory, scale.memory, p.padded_sizes),
+        num_warps=2,
         x_layout=x.layout,
         out_layout=out.layout,
         scale_layout=scale.layout,
         groups=groups,
-        ROWS=height,
-        COLUMNS=columns,
         FNUZ=p.out.dtype == torch.float8_e4m3fnuz,
     )
+    words = groups * strips * (_STRIP.value + 1) + 1
 
     def run(p: QuantizeColumns) -> None:
-        if reduction is None:
-            peaks, table = None, schedule(p.sizes, p.x.device)
-        else:
-            peaks = p.scale.new_empty(groups, width)
-            table = reduction(largest(p, peaks))
-        kernel(p.x, p.gather, table, peaks, p.out, p.scale, p.padded_sizes)
+        table, state = schedule(p.sizes, p.x.device), p.x.new_zeros(words, dtype=torch.int32)
+        kernel(p.x, p.gather, table, state, p.out, p.scale, p.padded_sizes)
 
-    return Launch(run, "in strips" if reduction is None else "in tiles, after a reduction")
+    return Launch(run, "in strips")
 
 
 @triton.jit
@@ -189,54 +169,55 @@ def _quantize_rows(
 
 
 @triton.jit
-def _describe_group(table, scale, scale_layout, padded_sizes, group, columns, column_scale):
-    inside = columns < scale_layout.columns
-    tl.store(element(scale, scale_layout, group, columns), column_scale, inside)
+def _describe_group(table, scale, scale_layout, padded_sizes, index, strips, FNUZ: tl.constexpr):
+    """Writes a group's padded size, and one strip of its scales if it has no tile to do so."""
+    group, columns = index // strips, index % strips * _STRIP + tl.arange(0, _STRIP)
+    first_tile, end_tile = group_tiles(table, group)
+    empty = columns < tl.where(first_tile == end_tile, scale_layout.columns, 0)
+    tl.store(element(scale, scale_layout, group, columns), _scale(0.0, FNUZ), empty)
     if padded_sizes is not None:
-        first_tile, end_tile = group_tiles(table, group)
-        tl.store(padded_sizes + group, (end_tile - first_tile) * TILE_ROWS, tl.min(columns) == 0)
-
-
-@triton.jit
-def _given_scale(peaks, width, group, columns, FNUZ: tl.constexpr):
-    return _scale(
-        tl.load(peaks + group.to(tl.int64) * width + columns, columns < width, other=0.0), FNUZ
-    )
+        tl.store(padded_sizes + group, (end_tile - first_tile) * _TILE_ROWS, index % strips == 0)
 
 
 @triton.jit
 def _quantize_columns(
-    x, gather, table, peaks, out, scale, padded_sizes, x_layout, out_layout, scale_layout, groups,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, FNUZ: tl.constexpr,
+    x, gather, table, state, out, scale, padded_sizes, x_layout, out_layout, scale_layout, groups,
+    FNUZ: tl.constexpr,
 ):  # fmt: skip
-    """A program takes a strip of a group, or, given the groups' `peaks`, a strip of a tile."""
-    width = x_layout.columns
-    blocks = tl.cdiv(width, COLUMNS)
-    index, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS
-    columns = column + tl.arange(0, COLUMNS)
-    if peaks is None:
-        start, end = group_rows(table, index)
-        first_tile, end_tile = group_tiles(table, index)
-        peak = largest_magnitudes(Window(x, x_layout, 0, start, end, gather), column, ROWS, COLUMNS)
-        column_scale = _scale(peak, FNUZ)
-        _describe_group(table, scale, scale_layout, padded_sizes, index, columns, column_scale)
-    else:
-        if index < groups:
-            own = _given_scale(peaks, width, index, columns, FNUZ)
-            _describe_group(table, scale, scale_layout, padded_sizes, index, columns, own)
-        if index >= tile_count(table, groups):
-            return
-        group, start, end = tile_rows(table, groups, index, TILE_ROWS)
-        first_tile, end_tile = index, index + 1
-        column_scale = _given_scale(peaks, width, group, columns, FNUZ)
+    """A program measures a tile in one strip of a group, and converts the tile to its left.
+
+    `state` starts as zeros. It holds each strip's peaks, then how many of each strip's tiles are
+    measured, then a counter. The counter numbers the programs as they start, so each waits only for
+    programs that are already running. Integer maxima are the same in any order.
+    """
+    strips = tl.cdiv(x_layout.columns, _STRIP)
+    measured = state + groups.to(tl.int64) * strips * _STRIP
+    index = tl.atomic_add(measured + groups * strips, 1, sem="relaxed")
+    if index < groups * strips:
+        _describe_group(table, scale, scale_layout, padded_sizes, index, strips, FNUZ)
+    if index // (strips + 1) >= tile_count(table, groups):
+        return
+    group, first_tile, start, end = tile_entry(table, groups, index // (strips + 1))
+    tiles, index = tl.cdiv(end - start, _TILE_ROWS), index - first_tile * (strips + 1)
+    strip, row, within = index // tiles, index % tiles * _TILE_ROWS, tl.arange(0, _STRIP)
     window = Window(x, x_layout, 0, start, end, gather)
-    padded_end = tl.minimum(end_tile * TILE_ROWS, out_layout.rows)
-    padded = Window(out, out_layout, 0, first_tile * TILE_ROWS, padded_end, None)
-    column_scale, inverse = column_scale[None, :], tl.div_rn(1.0, column_scale)[None, :]
-    steps = tl.cdiv(end - start, ROWS)
-    for step in range(steps):
-        row = (steps - 1 - step) * ROWS
-        block = load(window, row, column, ROWS, COLUMNS).to(tl.float32)
-        store(
-            padded, row, column, _encode(block, column_scale, inverse, out.dtype.element_ty, FNUZ)
-        )
+    rows, own = source_rows(window, row, _TILE_ROWS), group.to(tl.int64) * strips + strip
+    if strip < strips:
+        fresh = load_rows(window, rows, row, strip * _STRIP, _STRIP, "pointer")
+        tl.atomic_max(state + own * _STRIP + within, tl.max(magnitude(fresh), 0), sem="relaxed")
+        tl.debug_barrier()
+        tl.atomic_add(measured + own, 1, sem="release")
+    if strip > 0:
+        column = (strip - 1) * _STRIP
+        block = load_rows(window, rows, row, column, _STRIP, "pointer")
+        while tl.atomic_add(measured + own - 1, 0, sem="acquire") < tiles:
+            pass
+        peaks = tl.load(state + (own - 1) * _STRIP + within).to(tl.float32, bitcast=True)
+        scales = _scale(peaks, FNUZ)
+        wanted = column + within < tl.where(row == 0, scale_layout.columns, 0)
+        tl.store(element(scale, scale_layout, group, column + within), scales, wanted)
+        scales, inverse = scales[None, :], tl.div_rn(1.0, scales)[None, :]
+        padded_end = tl.minimum((first_tile + tiles) * _TILE_ROWS, out_layout.rows)
+        padded = Window(out, out_layout, 0, first_tile * _TILE_ROWS, padded_end, None)
+        codes = _encode(block.to(tl.float32), scales, inverse, out.dtype.element_ty, FNUZ)
+        store(padded, row, column, codes)

@@ -1,21 +1,31 @@
 """A stable sort of slots by expert.
 
-Few slots take one launch, in which each slot counts those that sort before it. More take a counting
+Few slots take one launch, in which a program for each expert reads them all. More take a counting
 sort: chunks of slots count their experts, the counts are scanned, and the chunks place their slots.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from moe_gemm.kernels.contract import Launch, Route
-from moe_gemm.kernels.triton.launch import Kernel, Pointer
+from moe_gemm.kernels.triton.launch import Kernel, Pointer, Scalar
+from moe_gemm.kernels.triton.matrix import Layout, by_pointer, element
 from moe_gemm.kernels.triton.target import Target
 
-_FEW_SLOTS = 4096
-_OWN = tl.constexpr(16)  # slots, or experts, of a program that compares with all slots
+_FEW_SLOTS = 2**14  # that a multiprocessor reads in less time than two more launches take
+_FEW_STEP = tl.constexpr(4096)  # and how many it takes at a time
 _STEP = tl.constexpr(128)  # slots that a chunk takes at a time
 _MOST_CHUNKS = tl.constexpr(1024)
+
+
+class _Shape(NamedTuple):
+    slots: Any
+    experts: Any
+    top_k: Any
+    rows: Any
 
 
 def _chunk_limit(slots: int, experts: int) -> int:
@@ -23,86 +33,100 @@ def _chunk_limit(slots: int, experts: int) -> int:
     return min(_MOST_CHUNKS.value, max(128, 2 * slots // experts))
 
 
+def _strides(tensor: torch.Tensor | None) -> Layout | None:
+    """None for a contiguous tensor, whose slots are found without a division."""
+    return None if tensor is None or tensor.is_contiguous() else by_pointer(tensor, False).layout
+
+
 def plan(problem: Route, target: Target) -> Launch:
     slots, experts = problem.ids.numel(), problem.sizes.numel()
-    shape = {"slots": slots, "experts": experts, "top_k": problem.ids.shape[-1]}
-    results = (problem.sizes, problem.token, problem.row, problem.row_weights)
-    weights = None if problem.row_weights is None else problem.weights
+    shape = _Shape(*map(Scalar, (slots, experts, problem.ids.shape[-1], len(problem.token))))
+    layouts = {"ids_layout": _strides(problem.ids), "weights_layout": _strides(problem.weights)}
+    common: dict[str, Any] = {"shape": shape, **layouts}
 
-    def memory(p: Route) -> tuple[torch.Tensor | None, ...]:
-        given = None if p.weights is None or p.row_weights is None else p.weights.contiguous()
-        return p.ids.contiguous(), given, p.sizes, p.token, p.row, p.row_weights
-
-    if slots <= _FEW_SLOTS:
-        programs = triton.cdiv(slots, _OWN.value) + triton.cdiv(experts, _OWN.value)
-        arguments = (problem.ids, weights, *results)
-        sort = Kernel(_sort_few, target, programs, arguments, num_warps=8, **shape)
-        return Launch(lambda p: sort(*memory(p)), "rank by comparison")
+    if max(slots, _FEW_STEP.value) * triton.cdiv(experts + 1, target.sms) <= _FEW_SLOTS:
+        sort = Kernel(_sort_few, target, experts + 1, problem, num_warps=16, **common)
+        return Launch(lambda p: sort(*p), "a program for each expert")
 
     chunk = triton.cdiv(slots, _chunk_limit(slots, experts) * _STEP.value) * _STEP.value
     chunks = triton.cdiv(slots, chunk)
     table = Pointer(torch.int32)
-    count = Kernel(_count, target, chunks, (problem.ids, problem.row, table), chunk=chunk, **shape)
-    scan = Kernel(_scan, target, experts + 1, (table, problem.sizes), chunks=chunks, **shape)
-    place = Kernel(
-        _place, target, chunks, (problem.ids, weights, *results, table), chunk=chunk, **shape
+    count = Kernel(_count, target, chunks, (problem.ids, problem.row, table), chunk=chunk, **common)
+    scan = Kernel(
+        _scan, target, experts + 1, (table, problem.sizes), chunks=chunks, experts=experts
     )
+    place = Kernel(_place, target, chunks, (*problem, table), chunk=chunk, **common)
 
     def run(p: Route) -> None:
-        tensors = memory(p)
-        counts = torch.empty(chunks * (experts + 1), dtype=torch.int32, device=p.ids.device)
-        count(tensors[0], p.row, counts)
+        counts = p.sizes.new_empty(chunks * (experts + 1))
+        count(p.ids, p.row, counts)
         scan(counts, p.sizes)
-        place(*tensors, counts)
+        place(*p, counts)
 
     return Launch(run, f"counting sort in {chunks} chunks")
 
 
 @triton.jit
-def _bins(ids, slot, slots, experts):
-    """Each slot's expert, or `experts` if it is dropped, bad or past the end."""
-    expert = tl.load(ids + slot, slot < slots, other=-1)
-    return tl.where((expert >= 0) & (expert < experts), expert, experts).to(tl.int32)
+def _address(base, layout, slot, shape):
+    if layout is None:
+        address = base + slot
+    else:
+        address = element(base, layout, slot // shape.top_k, slot % shape.top_k)
+    return address
 
 
 @triton.jit
-def _write(ids, weights, token, row, row_weights, slot, position, slots, experts, top_k):
-    inside = slot < slots
-    expert = tl.load(ids + slot, inside, other=-1)
-    tl.store(token + position, slot // top_k, inside)
-    tl.store(row + slot, tl.where((expert >= 0) & (expert < experts), position, -1), inside)
-    if weights is not None:
-        tl.store(row_weights + position, tl.load(weights + slot, inside), inside)
+def _bins(ids, layout, slot, shape):
+    """Each slot's expert, or the number of experts if it is dropped, bad or past the end."""
+    expert = tl.load(_address(ids, layout, slot, shape), slot < shape.slots, other=-1)
+    return tl.where((expert >= 0) & (expert < shape.experts), expert, shape.experts).to(tl.int32)
+
+
+@triton.jit
+def _write(
+    ids, token, row, weights, row_weights, ids_layout, weights_layout, shape, slot, position
+):  # fmt: skip
+    inside = slot < shape.slots
+    expert = tl.load(_address(ids, ids_layout, slot, shape), inside, other=-1)
+    kept, has_row = (expert >= 0) & (expert < shape.experts), inside & (position < shape.rows)
+    tl.store(token + position, slot // shape.top_k, has_row)
+    tl.store(row + slot, tl.where(kept & has_row, position, -1), inside)
+    if row_weights is not None:
+        weight = tl.load(_address(weights, weights_layout, slot, shape), has_row)
+        tl.store(row_weights + position, weight, has_row)
     tl.device_assert(
-        (expert >= -1) & (expert <= experts),
+        (expert >= -1) & (expert <= shape.experts),
         "top_k_index must lie in [0, num_experts), or be -1 or num_experts for a dropped slot",
     )
+    tl.device_assert(has_row | ~kept, "max_slots must cover every slot that is not dropped")
 
 
 @triton.jit
-def _sort_few(ids, weights, sizes, token, row, row_weights, slots, experts, top_k):
-    WIDTH: tl.constexpr = 1024
-    sorters = tl.cdiv(slots, _OWN)
-    hits = tl.zeros([_OWN, WIDTH], tl.int32)
-    if tl.program_id(0) < sorters:
-        slot = tl.program_id(0) * _OWN + tl.arange(0, _OWN)
-        key = _bins(ids, slot, slots, experts) * slots + slot
-        for first in range(0, slots, WIDTH):
-            other = first + tl.arange(0, WIDTH)
-            other_key = _bins(ids, other, slots, experts) * slots + other
-            hits += (other_key[None, :] < key[:, None]).to(tl.int32)
-        _write(ids, weights, token, row, row_weights, slot, tl.sum(hits, 1), slots, experts, top_k)
-    else:
-        expert = (tl.program_id(0) - sorters) * _OWN + tl.arange(0, _OWN)
-        for first in range(0, slots, WIDTH):
-            bins = _bins(ids, first + tl.arange(0, WIDTH), slots, experts)
-            hits += (bins[None, :] == expert[:, None]).to(tl.int32)
-        tl.store(sizes + expert, tl.sum(hits, 1), expert < experts)
+def _sort_few(ids, sizes, token, row, weights, row_weights, ids_layout, weights_layout, shape):
+    """A program finds one expert's slots, or the dropped ones."""
+    expert, before = tl.program_id(0), tl.zeros([_FEW_STEP], tl.int32)
+    for first in range(0, shape.slots, _FEW_STEP):
+        bins = _bins(ids, ids_layout, first + tl.arange(0, _FEW_STEP), shape)
+        before += (bins < expert).to(tl.int32)
+    start, count = tl.sum(before), 0
+    for first in range(0, shape.slots, _FEW_STEP):
+        slot = first + tl.arange(0, _FEW_STEP)
+        hits = (_bins(ids, ids_layout, slot, shape) == expert).to(tl.int32)
+        own, position = (
+            tl.where(hits > 0, slot, shape.slots),
+            start + count + tl.cumsum(hits, 0) - 1,
+        )
+        _write(
+            ids, token, row, weights, row_weights, ids_layout, weights_layout, shape, own, position
+        )
+        count += tl.sum(hits)
+    tl.store(sizes + expert, count, expert < shape.experts)
 
 
 @triton.jit
-def _count(ids, ranks, counts, slots, experts, chunk):
+def _count(ids, ranks, counts, ids_layout, shape, chunk):
     """Counts a chunk's slots by expert, and ranks each among the chunk's slots of its expert."""
+    slots, experts = shape.slots, shape.experts
     counts += tl.program_id(0) * (experts + 1)
     for first in range(0, experts + 1, _STEP):
         expert = first + tl.arange(0, _STEP)
@@ -110,7 +134,7 @@ def _count(ids, ranks, counts, slots, experts, chunk):
     begin = tl.program_id(0) * chunk
     for first in range(begin, begin + tl.minimum(chunk, slots - begin), _STEP):
         slot = first + tl.arange(0, _STEP)
-        bins = _bins(ids, slot, slots, experts)
+        bins = _bins(ids, ids_layout, slot, shape)
         # The other slot's place if it has the same expert, and otherwise something larger.
         place = tl.arange(0, _STEP)
         peer = (bins * _STEP + place)[:, None] ^ (bins * _STEP)[None, :]
@@ -135,8 +159,11 @@ def _scan(counts, sizes, experts, chunks):
 
 
 @triton.jit
-def _place(ids, weights, sizes, token, row, row_weights, counts, slots, experts, top_k, chunk):
+def _place(
+    ids, sizes, token, row, weights, row_weights, counts, ids_layout, weights_layout, shape, chunk
+):  # fmt: skip
     WIDTH: tl.constexpr = 256  # no fewer than the threads, so that one thread owns each update
+    slots, experts = shape.slots, shape.experts
     counts += tl.program_id(0) * (experts + 1)
     total = 0
     for first in range(0, experts + 1, WIDTH):
@@ -150,6 +177,8 @@ def _place(ids, weights, sizes, token, row, row_weights, counts, slots, experts,
     for first in range(begin, begin + tl.minimum(chunk, slots - begin), _STEP):
         slot = first + tl.arange(0, _STEP)
         rank = tl.load(row + slot, slot < slots, other=0)
-        position = tl.load(counts + _bins(ids, slot, slots, experts)) + rank
+        position = tl.load(counts + _bins(ids, ids_layout, slot, shape)) + rank
         tl.debug_barrier()  # every rank is read before its place in `row` is overwritten
-        _write(ids, weights, token, row, row_weights, slot, position, slots, experts, top_k)
+        _write(
+            ids, token, row, weights, row_weights, ids_layout, weights_layout, shape, slot, position
+        )

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moe_gemm.kernels.memory import direct_allocator
 from moe_gemm.kernels.triton.launch import Kernel, Pointer
 from moe_gemm.kernels.triton.target import Target
 
@@ -25,7 +26,10 @@ class Schedule:
         self, target: Target, sizes: Tensor | None, groups: int, rows: int, slab: int, height: int
     ) -> None:
         self.most_tiles = min(rows, (rows + groups * (height - 1)) // height)
-        self._length = 4 * (groups + self.most_tiles)
+        self._layout = (4 * (groups + self.most_tiles),), (1,)
+        self._allocate = None
+        if target.device is not None:
+            self._allocate = direct_allocator(torch.device("cuda", target.device))
         self._kernel = Kernel(
             _schedule,
             target,
@@ -38,7 +42,10 @@ class Schedule:
         )
 
     def __call__(self, sizes: Tensor | None, device: torch.device) -> Tensor:
-        table = torch.empty(self._length, dtype=torch.int32, device=device)
+        if self._allocate is None:
+            table = torch.empty_strided(*self._layout, dtype=torch.int32, device=device)
+        else:
+            table = self._allocate(*self._layout, torch.int32)
         self._kernel(sizes, table)
         return table
 
@@ -63,6 +70,14 @@ def tile_entry(table, groups, tile):
     """The tile's group, and that group's first tile, start and end."""
     entry = table + 4 * (groups + tile).to(tl.int64)
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
+def tile_rows(table, groups, tile, HEIGHT: tl.constexpr):
+    """A tile's group, first row and end."""
+    group, first_tile, start, end = tile_entry(table, groups, tile)
+    start += (tile - first_tile) * HEIGHT
+    return group, start, tl.minimum(end, start + HEIGHT)
 
 
 @triton.jit

@@ -58,13 +58,13 @@ def choose(work: Work, target: Target) -> Tile | str:
     amd = target.backend == "hip"
     if work.tiny:
         return Tile(64, 128 if work.kind == "activate" else 64, max(k // 2, 32), stages=2)
+    emulated = work.itemsize == 4 and target.capability in (80, 90)  # with fast enough tensor cores
     if work.kind != "wgrad" and work.m <= 48:  # bound by reading the weights
-        m = 16 if work.m <= 10 else 32 if work.m <= 24 else 64
-        return Tile(
-            m, 128 if work.kind == "activate" else 64, 2 * k, 4, 2 if amd else 4, swap=not amd
-        )
+        m = 16 if work.m <= 10 else 32 if work.m <= 24 or emulated else 64
+        n, stages = 128 if work.kind == "activate" else 64, 2 if amd else 3 if emulated else 4
+        return Tile(m, n, 2 * k, 4, stages, swap=not amd, emulated=emulated)
     few = work.groups * work.m * work.n < 128 * 128 * target.sms
-    if work.itemsize == 4 and target.capability in (80, 90):  # whose tensor cores are fast enough
+    if emulated and work.k > 48:  # a shorter reduction would not repay the splitting
         return Tile(64 if few else 128, 128, k, 4 if few else 8, chunk=64, emulated=True)
     if work.itemsize == 4:
         n = 128 if work.kind == "activate" else 64
@@ -93,6 +93,8 @@ def _large(work: Work, k: int) -> Tile | str:
         return Tile(128, 128, 2 * k, 8, 3, tma=True, persistent=True)
     if work.promoted or work.n <= 128:
         return Tile(128, 128, k, 8, 4, tma=True, persistent=True)
+    if work.kind == "store" and work.k >= 64 * k:  # only so long a reduction gains by one store
+        return Tile(128, 256, k, 8, 3, chunk=256, tma=True, persistent=True)
     return Tile(128, 256, k, 8, 4, tma=True, persistent=True)
 
 
