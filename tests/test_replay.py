@@ -17,6 +17,7 @@ from moe_gemm.kernels import dispatch
 from moe_gemm.operators import replay
 from moe_gemm.operators.recording import Recording
 from tests.support import machine
+from tests.support.memory import dirty_memory
 from tests.support.spies import intercepted
 
 DEVICE = machine.DEVICE
@@ -148,6 +149,16 @@ def test_modes_are_noticed(monkeypatch):
     monkeypatch.setenv("MOE_GEMM_BACKEND", "none")
     with pytest.raises(ValueError, match="MOE_GEMM_BACKEND"):
         moe_gemm.grouped_linear(*args)
+
+
+def test_deterministic_mode_is_noticed():
+    """In that mode torch fills new memory, which a replay's own allocator would not."""
+    allocate, x = replay.replayed(lambda x: x.new_empty(2**16)), torch.ones(1, device=DEVICE)
+    learn(allocate, lambda: [x])
+    with dirty_memory():
+        for _ in range(5):
+            allocate(x).zero_()
+            assert allocate(x).isnan().all()
 
 
 def test_bad_arguments_are_still_refused():

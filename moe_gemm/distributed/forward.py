@@ -68,9 +68,8 @@ class ParallelForward:
             _joining_backward(weights, plan.weights_need_grad),
             top_k_index,
         )
-        return plan.exchange.collect(self.local_forward(rows, ids, weights, max_slots=plan.slots))[
-            0
-        ]
+        sums = self.local_forward(rows, ids, weights, max_slots=plan.slots)
+        return plan.exchange.collect(sums)[0]
 
     def _plan(self, x: Tensor, ids: Tensor, weights: Tensor) -> _Plan:
         """Routes the tokens to ranks, and learns in the one host sync what the others will send.

@@ -177,7 +177,9 @@ def _route(p: Route) -> None:
     order = ids.argsort(stable=True)
     p.sizes.copy_(ids.bincount(minlength=experts + 1)[:experts])
     if (rows := len(p.token)) < len(ids) and (kept := int(p.sizes.sum())) > rows:
-        raise ValueError(f"max_slots must cover every slot that is not dropped, {kept} in all")
+        raise ValueError(
+            f"max_slots must cover every slot that is not dropped, {kept} in all, got {rows}"
+        )
     p.token.copy_(order[:rows] // p.ids.shape[1])
     row = torch.empty_like(order).scatter_(0, order, torch.arange(len(ids), device=ids.device))
     p.row.copy_(row.masked_fill_(ids == experts, -1).view(p.row.shape))

@@ -203,7 +203,7 @@ def run(problem: Problem, backend: str | None) -> None:
 
 
 def every_time(function: Function) -> Function:
-    """Marks a function that reads values or addresses, so that a replay calls it again."""
+    """Marks a function that reads values or addresses, or frees memory: a replay calls it."""
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:

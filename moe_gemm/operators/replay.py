@@ -56,6 +56,7 @@ def replayed(function: Function) -> Function:
             function,
             grad_enabled,
             torch.is_inference_mode_enabled(),
+            torch._C._get_deterministic_algorithms(),
             torch._C._is_any_autocast_enabled() and _autocast_dtypes(),
             dispatch.default_backend(),
             *kwargs,

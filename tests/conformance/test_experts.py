@@ -218,6 +218,10 @@ def test_too_few_max_slots_are_refused():
     index = inputs.top_k_index(20, 4, 2)
     with pytest.raises(ValueError, match=r"max_slots must cover .* 40 in all"):
         check_experts(index, 4, 32, 32, torch.float32, max_slots=39, backend="reference")
+    index.fill_(-1)[0, 0] = 1
+    if not machine.ON_GPU:  # where it is a device assertion
+        with pytest.raises(ValueError, match=r"max_slots must cover .* 1 in all, got 0"):
+            check_experts(index, 4, 32, 32, torch.float32, max_slots=0)
 
 
 @pytest.mark.parametrize("calls", [1, 5], ids=["planned", "replayed"])

@@ -50,7 +50,7 @@ def test_small_kernels(family):
 
 @pytest.mark.parametrize("family", ["group_sum", "quantize_columns"])
 def test_tall_groups_are_reduced_in_tiles(family, monkeypatch):
-    monkeypatch.setattr(reduce, "_FEW_ROWS", 0)
+    monkeypatch.setattr(reduce, "_FEW_ROWS", 0)  # which quantization always does
     check(FAMILIES[family](SMALL._replace(sizes=(0, 300, 0, 0, 128, 1, 0))))
 
 

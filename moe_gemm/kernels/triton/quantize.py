@@ -28,7 +28,8 @@ from moe_gemm.kernels.triton.target import Target
 
 _HEIGHT = tl.constexpr(16)  # of the tiles that tell a row its group
 _TILE_ROWS = tl.constexpr(FP8_ROW_ALIGNMENT)  # so a group's first tile locates its padded start
-_STRIP = tl.constexpr(64)  # columns
+# Columns. On AMD, a release covers only its own wave's atomics, so a strip must fit in one wave.
+_STRIP = tl.constexpr(64)
 
 
 def _row_block(width: int) -> tuple[int, int, int]:

@@ -19,6 +19,7 @@ _FEW_SLOTS = 2**14  # that a multiprocessor reads in less time than two more lau
 _FEW_STEP = tl.constexpr(4096)  # and how many it takes at a time
 _STEP = tl.constexpr(128)  # slots that a chunk takes at a time
 _MOST_CHUNKS = tl.constexpr(1024)
+_FREE_CHUNKS = 128  # allowed however many experts there are, to keep the GPU busy
 
 
 class _Shape(NamedTuple):
@@ -30,7 +31,7 @@ class _Shape(NamedTuple):
 
 def _chunk_limit(slots: int, experts: int) -> int:
     """Keeps the table of counts within a multiple of slots plus experts."""
-    return min(_MOST_CHUNKS.value, max(128, 2 * slots // experts))
+    return min(_MOST_CHUNKS.value, max(_FREE_CHUNKS, 2 * slots // experts))
 
 
 def _strides(tensor: torch.Tensor | None) -> Layout | None:
