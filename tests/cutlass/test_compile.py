@@ -1,6 +1,7 @@
 """The variants compile with NVRTC and no GPU, into code that has none of the known slow paths."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -26,6 +27,19 @@ def test_a_failed_build_gives_the_compilers_reason():
     work = WORKS["fprop"]
     with pytest.raises(BuildError, match="kStages >= 2"):
         build.compile_variant(work, tiles.candidates(work)[0]._replace(slices=64))
+
+
+def test_cccl_may_be_installed_apart_from_torch(tmp_path, monkeypatch):
+    """As after `pip install --user`, or in a venv that sees the system's torch."""
+    find = build.pathfinder.find_nvidia_header_directory
+    for entry in Path(find("cudart")).iterdir():
+        if entry.name != "cccl":
+            (tmp_path / entry.name).symlink_to(entry)
+    folders = {"cudart": str(tmp_path), "cccl": find("cccl")}
+    monkeypatch.setattr(build.pathfinder, "find_nvidia_header_directory", folders.get)
+    monkeypatch.setattr(build, "toolchain", build.toolchain.__wrapped__)
+    work = WORKS["wgrad"]
+    assert build.compile_variant(work, tiles.candidates(work)[0])[0].startswith(b"\x7fELF")
 
 
 def test_the_cache_key_covers_the_sources(tmp_path, monkeypatch):

@@ -41,7 +41,10 @@ def toolchain() -> Toolchain:
         raise BuildError(f"NVRTC or the CUTLASS headers are missing: {error}") from error
     if missing := [name for name, folder in folders.items() if folder is None]:
         raise BuildError(f"the headers of {' and '.join(missing)} are missing")
-    includes = SOURCES, cutlass.locate_file("cutlass_library/source/include"), *folders.values()
+    # CUTLASS includes <cccl/...>, and CCCL may lie in another site folder than torch's packages.
+    cccl = Path(str(folders["cccl"]))
+    headers = cutlass.locate_file("cutlass_library/source/include")
+    includes = SOURCES, headers, cccl, cccl.parent, folders["cudart"]
     sources = [path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.cu*"))]
     return Toolchain(tuple(map(str, includes)), (str(version), cutlass.version, *FLAGS, *sources))
 
