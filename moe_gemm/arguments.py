@@ -14,6 +14,7 @@ from moe_gemm.kernels.contract import MAX_DIMENSION, MAX_GROUPS
 from moe_gemm.kernels.dispatch import BACKENDS
 from moe_gemm.operators.library import Options, Weight
 from moe_gemm.operators.products import send_sizes
+from moe_gemm.operators.recording import every_time
 from moe_gemm.quantized import Fp8Rows, Fp8Weight, Int4Weight
 
 AnyWeight = Tensor | Fp8Weight | Int4Weight
@@ -97,12 +98,17 @@ def as_input(name: str, x: Any, autocast: bool = True) -> tuple[Tensor, Tensor |
     return x, None, x.dtype
 
 
+@every_time
+def _to_local(dtensor: Any) -> Tensor:
+    return dtensor.to_local()
+
+
 def _as_parameter(name: str, value: Any, x: Tensor, dtype: torch.dtype, autocast: bool) -> Tensor:
     if type(value) is not Parameter and type(value) is not Tensor:
         if hasattr(value, "placements"):  # a DTensor, known without the slow import
             if any(placement.is_partial() for placement in value.placements):
                 raise ValueError(f"{name} must be sharded or replicated, got {value.placements}")
-            value = value.to_local()
+            value = _to_local(value)
         check_tensor(name, value)
     check_device(name, value, x.device)
     if value.dtype == dtype:

@@ -44,7 +44,7 @@ def by_fields(cls: Class) -> Class:
 def replayed(function: Function) -> Function:
     """Replays the function's repeated calls. It must have no effect but on tensors.
 
-    A call with any other kind of argument, such as a list or a tensor subclass, runs as written.
+    A call with any other kind of argument, such as a list or a fake tensor, runs as written.
     """
 
     @functools.wraps(function)
@@ -114,6 +114,11 @@ def _describe(values: Iterable[Any], key: list[Any], tensors: list[Tensor]) -> b
             key.append(kind)
             if not _describe(vars(value).values(), key, tensors):
                 return False
+        elif hasattr(value, "placements"):  # a DTensor, which each replay unwraps
+            key += value.placements, value.requires_grad, hasattr(value, "grad_added_to_main_grad")
+            if not _describe((value._local_tensor,), key, []):
+                return False
+            tensors.append(value)
         else:
             return False
     return True

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from moe_gemm import MoE, MoEExperts, parallelize_experts
 from moe_gemm.distributed import clip_grad_norm_
+from moe_gemm.functional import experts
+from moe_gemm.operators import replay
 from tests.distributed.common import gradients, whole
 from tests.distributed.pool import SECONDS
 from tests.support import checks, inputs, machine
@@ -63,6 +66,33 @@ def test_the_parallel_layer_equals_the_plain_one(mesh, tokens, backend, half, di
         # Fewer rows may mean another tile, and so another order of summation.
         bound = torch.finfo(half).eps
         checks.assert_rows_within(whole(tensor), expected[name].double(), bound, name)
+
+
+@pytest.mark.parametrize("mode", ["train", "no_grad", "autocast", "frozen", "main_grad"])
+def test_a_replay_reads_each_layers_own_dtensors(mesh, mode):
+    dtype = torch.float32 if mode == "autocast" else torch.bfloat16
+    tensors = batch(30, torch.bfloat16)
+
+    def step(layer):
+        layer.requires_grad_(mode != "frozen")
+        if mode == "main_grad":
+            weight = layer.down_proj
+            weight.main_grad = torch.zeros(weight.shape, device=machine.DEVICE)
+            weight.grad_added_to_main_grad = False
+            return {"y": results(layer, *tensors)["y"], "main_grad": weight.main_grad}
+        if mode == "no_grad":
+            return {"y": torch.no_grad()(layer)(*tensors[:3])}
+        with torch.autocast(machine.DEVICE.type, torch.bfloat16, enabled=mode == "autocast"):
+            return results(layer, *tensors)
+
+    for turn in range(replay.PLAIN_CALLS + 3):
+        parallel, plain = layers(mesh, dtype)
+        with mock.patch.object(experts, "as_options", wraps=experts.as_options) as checked:
+            actual = step(parallel)
+        assert turn <= replay.PLAIN_CALLS or not checked.called
+        for name, expected in step(plain).items():
+            if expected is not None:
+                checks.assert_rows_within(whole(actual[name]), expected.double(), 2**-7, name)
 
 
 def test_max_slots_is_accepted(mesh):
