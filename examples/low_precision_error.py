@@ -48,6 +48,10 @@ def main(argv: list[str] | None = None) -> dict[str, float]:
         measure(f"FP8 {name}, frozen weight", name, quantize(weight, "fp8"))
     for size in (32, 128):
         measure(f"INT4 fprop, groups of {size}", "fprop", quantize(weight, "int4", group_size=size))
+    if device == "cuda":  # the accumulator truncates, which shows when nothing cancels
+        exact["fprop"] = ops.fprop(x.abs_().float(), weight.abs_().float(), sizes)
+        measure("FP8 fprop, positive", "fprop", precision="fp8")
+        measure("FP8 fprop, positive, fast", "fprop", precision="fp8", fast_accum=True)
     return errors
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import machine
 from tests.test_examples import TINY
 
 
@@ -37,5 +38,8 @@ def test_the_memory_measurement_takes_real_steps(main):
 def test_fp8_errors_are_those_of_three_bits(main):
     errors = main("low_precision_error", "--rows", "32", "--features", "128")
     assert errors.pop("FP8 wgrad") < 0.004  # too small to pay, so it stays in bf16
+    if machine.ON_GPU:
+        assert errors.pop("FP8 fprop, positive") < 0.01
+        assert errors.pop("FP8 fprop, positive, fast") < 0.1
     assert all(0.01 < error < 0.1 for name, error in errors.items() if name.startswith("FP8"))
     assert errors["bf16 fprop"] < 0.004 < errors["INT4 fprop, groups of 32"]

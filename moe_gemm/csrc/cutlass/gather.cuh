@@ -63,8 +63,9 @@ struct Gather {
     for (int i = 0; i < kPasses; ++i) {
       if (kPass * (i + 1) > kTokens && kPass * i + line() >= kTokens) break;
       uint8_t* target = (kA ? to.a : to.b) + swizzled(kPass * (i % 2) + line(), vector()) + i / 2 * 2 * kPass * kLine;
-      // Spare tokens get zeros, at no cost to L2. A wgrad sums them.
-      bool const needed = kPass * i < (kWgrad ? tile.depth - step * kDepth : tile.width) - line();
+      // Spare tokens get zeros, at no cost to L2. Only a wgrad sums them, and FP8 ping-pong would spill.
+      constexpr bool kCopiesAll = kFp8 && kPingpong && !kWgrad;
+      bool const needed = kCopiesAll || kPass * i < (kWgrad ? tile.depth - step * kDepth : tile.width) - line();
       CUTE_UNROLL
       for (int j = 0; j < kLines; ++j) {
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(rows[i][(later * kLines + j) * kLine / 16],
