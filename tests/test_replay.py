@@ -117,6 +117,20 @@ def test_a_replay_checks_nothing_again_and_uses_its_own_values(name, monkeypatch
     assert_same(got, outcome(function, args))
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_a_compiled_graphs_operators_are_replayed(name, monkeypatch):
+    function, make = CALLS[name]
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda *args: function(*args), backend="aot_eager", fullgraph=True)
+    learn(compiled, make)
+    args = make()
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "run", None)
+        got = outcome(compiled, args)
+    dispatch.forget_plans()
+    assert_same(got, outcome(compiled, args))
+
+
 CHANGES = {
     "shape": lambda x, *rest: [x[:8], *rest[:2], rest[2][:8], rest[3][:8]],
     "strides": lambda x, *rest: [x.T.contiguous().T, *rest],

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from moe_gemm.operators import recording
-from moe_gemm.operators.library import is_intercepted
+from moe_gemm.operators.replay import is_intercepted
 
 # In multiply-adds: about 50 and 700 µs of a large GPU, and what it can do while it moves a weight.
 _WORK_PER_QUESTION, _WORK_PER_EXCEPTION = 2**34, 2**38

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from moe_gemm.kernels.activation import Activation, Function
+from moe_gemm.operators.replay import by_value, is_intercepted, replayed
 
 
 class Weight(NamedTuple):
@@ -91,15 +92,6 @@ _CONTAINERS = frozenset({Weight, Order, list})
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 
 
-def is_intercepted() -> bool:
-    """Whether a compiler, a dispatch mode or a functorch transform has to see operators."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
 def is_eager(*args: Any) -> bool:
     """Whether a call on these arguments, which start with tensors, may skip the dispatcher."""
     if is_intercepted():
@@ -134,7 +126,8 @@ def operator(
 
         # Without the tag, Inductor may change an input's strides, and with them a gradient's.
         _LIBRARY.define(name + _schema(signature), tags=(torch.Tag.needs_exact_strides,))
-        _LIBRARY.impl(name, torch.no_grad()(on_flat(implementation)), "CompositeExplicitAutograd")
+        kernel = _replaying(on_flat(implementation), kinds)
+        _LIBRARY.impl(name, torch.no_grad()(kernel), "CompositeExplicitAutograd")
         torch.library.register_fake(f"moe_gemm::{name}", on_flat(fake), lib=_LIBRARY)
         packet = getattr(torch.ops.moe_gemm, name)
         if flops is not None:
@@ -154,6 +147,29 @@ def operator(
         return cast(Implementation, call)
 
     return register
+
+
+@by_value
+class _Constants(tuple[Any, ...]):
+    """An operator's arguments, less its tensors."""
+
+
+def _replaying(function: Callable[..., Any], kinds: list[Any]) -> Callable[..., Any]:
+    """Replays the calls that come through the dispatcher, as those of a compiled graph do."""
+    fields = [kind.__annotations__.values() if kind in _RECORDS else [kind] for kind in kinds]
+    is_tensor = [_SCHEMA_TYPES[kind].startswith("Tensor") for kind in chain(*fields)]
+    is_constant = [not flag for flag in is_tensor]
+
+    @replayed
+    def merged(constants: _Constants, *tensors: Any) -> Any:
+        sources = iter(constants), iter(tensors)
+        return function(*[next(sources[flag]) for flag in is_tensor])
+
+    def call(*flat: Any) -> Any:
+        constants = [tuple(c) if type(c) is list else c for c in compress(flat, is_constant)]
+        return merged(_Constants(constants), *compress(flat, is_tensor))
+
+    return call
 
 
 def _take(kind: Any, flat: Any) -> Any:

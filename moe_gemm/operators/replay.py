@@ -15,7 +15,6 @@ from torch.nn import Parameter
 
 from moe_gemm.kernels import dispatch
 from moe_gemm.kernels.activation import Activation
-from moe_gemm.operators.library import is_intercepted
 from moe_gemm.operators.recording import Function, Recorder, Recording, thread
 
 # Recording costs several plain calls, and a row count that changes every step still comes twice
@@ -27,6 +26,15 @@ _BY_VALUE: set[type] = {int, bool, str, Activation}
 _BY_FIELDS: set[type] = set()
 
 Class = TypeVar("Class", bound=type)
+
+
+def is_intercepted() -> bool:
+    """Whether a compiler, a dispatch mode or a functorch transform has to see operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def by_value(cls: Class) -> Class:
