@@ -95,6 +95,9 @@ class Recorder(TorchFunctionMode):
         source = f"{self._constant(function)}({', '.join(arguments)})"
         result, name = self._unrecorded(function, *args, **kwargs), None
         if isinstance(result, Tensor):
+            # A DTensor's shard may be another argument too, which the next call's need not be.
+            known, earlier = self._names.get(id(result), (None, ""))
+            self._spoiled |= known is not None and known() is result and earlier not in reads
             name = self._name(result, f"t{len(self._steps)}")
         elif result is not None:
             self._spoiled = True

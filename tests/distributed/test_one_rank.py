@@ -3,6 +3,7 @@
 import copy
 import warnings
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
-from moe_gemm import MoE, MoEExperts, parallelize_experts
+from moe_gemm import MoE, MoEExperts, grouped_mlp, parallelize_experts
 from moe_gemm.distributed import clip_grad_norm_
 from moe_gemm.functional import experts
 from moe_gemm.operators import replay
@@ -93,6 +95,17 @@ def test_a_replay_reads_each_layers_own_dtensors(mesh, mode):
         for name, expected in step(plain).items():
             if expected is not None:
                 checks.assert_rows_within(whole(actual[name]), expected.double(), 2**-7, name)
+
+
+@torch.no_grad()
+def test_a_dtensor_beside_its_own_shard_is_not_recorded_as_one_tensor(mesh):
+    x, sizes = inputs.normal(8, HIDDEN, dtype=torch.bfloat16), inputs.counts([3, 5])
+    up, down = inputs.normal(2, 2, HIDDEN, HIDDEN, dtype=torch.bfloat16)
+    sharded = DTensor.from_local(up, mesh["ep"])
+    mlp = partial(grouped_mlp, x, group_sizes=sizes, activation="relu")
+    for _ in range(replay.PLAIN_CALLS + 1):
+        mlp(sharded, sharded.to_local())
+    assert torch.equal(mlp(sharded, down), mlp(up, down))
 
 
 def test_max_slots_is_accepted(mesh):
