@@ -3,6 +3,7 @@
 import copy
 import gc
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -190,9 +191,9 @@ def test_autocast_sends_16_bits(ranks):
         with torch.autocast("cpu", torch.bfloat16), Dtypes():
             return case.layer(*tensors)
 
-    assert case.check(forward, rtol=0.03, atol=0.03).dtype == torch.bfloat16
-    assert sent[0] - 128 < 2 * HIDDEN + 8 * TOP_K <= sent[0]
-    assert sent[1:] == [2 * HIDDEN]
+    with mock.patch("moe_gemm.operators.ranks._LINE_BYTES", 1):  # padding would hide wider rows
+        assert case.check(forward, rtol=0.03, atol=0.03).dtype == torch.bfloat16
+    assert sent == [2 * HIDDEN + 8 * TOP_K, 2 * HIDDEN]
 
 
 @pytest.mark.parametrize("kind", ["plain", "reentrant", "selective"])
