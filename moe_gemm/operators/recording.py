@@ -96,8 +96,7 @@ class Recorder(TorchFunctionMode):
         result, name = self._unrecorded(function, *args, **kwargs), None
         if isinstance(result, Tensor):
             # A DTensor's shard may be another argument too, which the next call's need not be.
-            known, earlier = self._names.get(id(result), (None, ""))
-            self._spoiled |= known is not None and known() is result and earlier not in reads
+            self._spoiled |= self._name_of(result) not in ("", *reads)
             name = self._name(result, f"t{len(self._steps)}")
         elif result is not None:
             self._spoiled = True
@@ -141,6 +140,11 @@ class Recorder(TorchFunctionMode):
         self._names[id(tensor)] = weakref.ref(tensor), name  # temporaries still die on time
         return name
 
+    def _name_of(self, tensor: Tensor) -> str:
+        """Empty for a tensor that the recording has not met."""
+        known, name = self._names.get(id(tensor), (None, ""))
+        return name if known is not None and known() is tensor else ""
+
     def _constant(self, value: Any) -> str:
         self._constants.append(value)
         return f"c{len(self._constants) - 1}"
@@ -150,8 +154,8 @@ class Recorder(TorchFunctionMode):
         if value is None or isinstance(value, bool):
             return repr(value)
         if isinstance(value, Tensor):
-            known, name = self._names.get(id(value), (None, ""))
-            self._spoiled |= known is None or known() is not value
+            name = self._name_of(value)
+            self._spoiled |= not name
             reads.append(name)
             return name
         if not isinstance(value, tuple | list):
