@@ -96,6 +96,8 @@ def draw(rng, backends):
         )
     tiles = sized((0, 16, 32), (0, 0, 16, 32, 64, 128, 192, 256, 512))
     sizes = [max(0, rng.choice(tiles) + rng.randint(-3, 3)) for _ in range(rng.randint(1, 6))]
+    if ON_GPU and rng.random() < 0.03:  # long enough for a wgrad to cut it
+        sizes[rng.randrange(len(sizes))] = rng.randint(6000, 20000)
     options = {"tail": rng.choice((0, 1, 131)), "bias": rng.random() < 0.3, "backend": backend}
     options["num_sms"] = rng.choice((None, None, None, 1, 2, 3, 7))
     if format == "int4":
@@ -162,16 +164,18 @@ def sanitizer(args):
         *itertools.product(("stacked", "moe_experts"), formats.FORMATS),
         *((entry, "full") for entry in ("padded", "cat", "route")),
     ]
-    shape = sized(([5, 0, 17], 16, 32), ([5, 0, 131], 144, 272))
-    for backend, (entry, format) in itertools.product(args.backend, families):
+    # With two multiprocessors each takes several tiles, which is when races show.
+    small = *sized(([5, 0, 17], 16, 32), ([5, 0, 131], 144, 272)), 2
+    kinds = [(*family, *small) for family in families]
+    kinds += [("stacked", "full", [5, 0, 6500], 64, 32, 8)] * ON_GPU  # its wgrad is cut into parts
+    for backend, (entry, format, *shape, num_sms) in itertools.product(args.backend, kinds):
         print(f"  {backend} {entry} {format}", flush=True)
-        # With two multiprocessors each takes several tiles, which is when races show.
         case = formats.build(
-            entry, format, machine.dtypes(backend)[0], *shape, num_sms=2, backend=backend
+            entry, format, machine.dtypes(backend)[0], *shape, num_sms=num_sms, backend=backend
         )
         with fp8_wgrad(True):
             assert all(tensor.cpu().isfinite().all() for tensor in case.run().values())
-    return f"{len(args.backend) * len(families)} cases"
+    return f"{len(args.backend) * len(kinds)} cases"
 
 
 def changing_token_counts(args):

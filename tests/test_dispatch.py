@@ -139,7 +139,7 @@ def test_unaligned_products_run_on_aligned_copies(plain, monkeypatch, family, n,
 )
 def test_only_large_unaligned_products_with_many_rows_are_copied(rows, k, copied):
     problem = Maker((rows,) * 8, 0, 4096, k, "meta").gemm()
-    assert bool(shortcuts.find(problem, 132)) == copied
+    assert bool(shortcuts.find(problem, 132, cuts_groups=False)) == copied
 
 
 def test_plans_are_cached_by_signature(plain):

@@ -155,7 +155,7 @@ def _multiprocessors(device: torch.device) -> int:
 
 def _plan_on(name: str, problem: Problem, solve: compose.Solve) -> Launch | str:
     backend = _load(name)
-    rewrites = shortcuts.find(problem, _multiprocessors(problem[0].device))
+    rewrites = shortcuts.find(problem, _multiprocessors(problem[0].device), name == "cutlass")
     if rewrites and name != "reference":
         answer = _plan_rewritten(backend, problem, rewrites, solve)
         if isinstance(answer, Launch):

@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from moe_gemm.kernels.compose import Rewrite, Solve, Step, epilogue_after
-from moe_gemm.kernels.contract import VECTOR_BYTES, Gemm, Problem, Wgrad, is_column_major
+from moe_gemm.kernels.contract import (
+    VECTOR_BYTES,
+    Gemm,
+    Problem,
+    Wgrad,
+    has_aligned_rows,
+    is_column_major,
+)
 
 _TILE = 128  # the side of the smallest wgrad tile that runs near full speed
 _MIN_PART_ROWS = 512
@@ -19,14 +26,14 @@ _MIN_ALIGNED_TERMS = 2**29
 _MIN_ALIGNED_REUSE = 64
 
 
-def find(p: Problem, multiprocessors: int) -> list[Rewrite]:
-    """The rewrites that pay, in the order in which to apply them."""
+def find(p: Problem, multiprocessors: int, cuts_groups: bool) -> list[Rewrite]:
+    """The rewrites that pay, in order, for a back end that `cuts_groups` itself or does not."""
     if not isinstance(p, Gemm | Wgrad):
         return []
     found: list[Rewrite] = []
     if _aligning_pays(p):
         found += [epilogue_after] * _epilogue_would_move(p) + [align_first]
-    if (parts := reduction_parts(p, multiprocessors)) > 1:
+    if not cuts_groups and (parts := reduction_parts(p, multiprocessors)) > 1:
         found.append(partial(split_reduction, parts=parts))
     return found
 
@@ -42,10 +49,7 @@ def _stays_column_major(t: Tensor) -> bool:
 
 
 def _is_aligned(t: Tensor) -> bool:
-    t = t.mT if _stays_column_major(t) else t
-    strides = [stride for size, stride in zip(t.shape[:-1], t.stride(), strict=False) if size > 1]
-    offsets = t.data_ptr(), *(step * t.itemsize for step in (t.shape[-1], *strides))
-    return t.stride(-1) == 1 and not any(offset % VECTOR_BYTES for offset in offsets)
+    return has_aligned_rows(t.mT if _stays_column_major(t) else t)
 
 
 def _aligning_pays(p: Gemm | Wgrad) -> bool:

@@ -43,6 +43,39 @@ def test_every_tile_matches_the_reference(family, tile, monkeypatch):
             assert_matches_reference(launch.run, copied(problem))
 
 
+CUT = [case for case in VARIANTS if case[0].startswith("wgrad")]
+
+
+@pytest.mark.parametrize(("family", "tile"), CUT, ids=[IDS[VARIANTS.index(case)] for case in CUT])
+def test_long_groups_are_cut_into_parts(family, tile, monkeypatch):
+    monkeypatch.setattr(tiles, "candidates", lambda work: (tile,))
+    for sizes, n, k, num_sms, cut in [
+        ((3, 30001, 0, 70), 264, 136, None, True),
+        ((9000, 0, 4100, 13000, 1, 600), 136, 520, 60, True),
+        ((900,) * 20, 72, 40, None, False),
+    ]:
+        problem = FAMILIES[family](Maker(sizes, 9, n, k, "cuda"))._replace(num_sms=num_sms)
+        launch, twin = cutlass.plan(problem), copied(problem)
+        with monkeypatch.context() as patch:
+            patch.setattr(tiles, "_LEAST_CUT_ROWS", 2**31)
+            cutlass.plan(whole := copied(problem)).run(whole)
+        assert_matches_reference(launch.run, problem, tolerance32=1e-3)
+        launch.run(twin)
+        assert torch.equal(problem.out, twin.out)
+        assert torch.equal(problem.out, whole.out) != cut  # a cut rounds differently
+
+
+def test_a_graph_cuts_by_the_sizes_of_each_replay():
+    problem = Maker((5000,) * 4, 0, 128, 256, "cuda").wgrad()
+    run, graph = cutlass.plan(problem).run, torch.cuda.CUDAGraph()
+    run(problem)
+    with torch.cuda.graph(graph):
+        run(problem)
+    for sizes in (0, 19990, 10, 0), (100, 0, 3, 700), (9000, 0, 0, 11000):
+        problem.sizes.copy_(torch.tensor(sizes))
+        assert_matches_reference(lambda _: graph.replay(), problem)
+
+
 @contextlib.contextmanager
 def fenced_page():
     """Device memory with no mapping on either side."""

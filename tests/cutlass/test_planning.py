@@ -37,6 +37,22 @@ def test_few_tokens_get_a_narrow_tile_and_many_a_large_one(family):
     assert many.tile.rows * many.tile.columns >= 128 * 192
 
 
+@settings(max_examples=300)
+@given(st.integers(1, 2048), st.integers(1, 10**7), FEATURES, FEATURES, st.integers(1, SMS))
+def test_the_partials_of_a_wgrad_are_bounded(groups, rows, n, k, sms):
+    choice = tiles.choose(WORKS["wgrad"], Shape(groups, rows, n, k, rows), sms)
+    assert choice.most_parts * n * k * 4 <= 66 * 2**20
+    assert groups <= 1024 or not choice.most_parts  # the kernel would not have sorted them
+
+
+def test_a_wgrad_has_partials_only_if_one_group_can_outlast_the_rest():
+    def parts(longest):
+        return tiles.choose(WORKS["wgrad"], Shape(128, 131072, 2048, 768, longest), SMS).most_parts
+
+    assert parts(131072) > 1
+    assert parts(131072 // 8) == 0  # top-8 routing
+
+
 def test_a_wide_product_leaves_the_gather_to_a_kernel_of_its_own():
     assert "separate gather" in tiles.choose(WORKS["up_swiglu"], Shape(8, 16384, 28672, 4096), SMS)
 

@@ -29,6 +29,10 @@ FAMILIES = {name: make for name, make in PRODUCTS.items() if name not in _NOT_SE
     "fp8_fast_down_dgrad": lambda m: _with_epilogue_of(
         m.down_dgrad(SWIGLU), m.fp8_gemm(fast_accum=True)
     ),
+    "fp8_fast_up_sorted": lambda m: FAMILIES["fp8_fast_up"](m)._replace(gather=None),
+    "fp8_fast_down_dgrad_sorted": lambda m: FAMILIES["fp8_fast_down_dgrad"](m)._replace(
+        gather=None
+    ),
     "int4_128": lambda m: m.int4_gemm(shuffled=True, transposed=False),
     "int4_up": lambda m: _with_epilogue_of(m.up(SWIGLU), m.int4_gemm(True, False)),
 }

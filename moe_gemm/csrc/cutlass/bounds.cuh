@@ -5,23 +5,10 @@
 
 namespace moe {
 
-// The rows in groups, or -1 if a size is out of range. For a whole warp.
-INLINE int64_t grouped_rows(Params const& p) {
-  int64_t total = 0;
-  bool bad = false;
-#pragma unroll 4
-  for (int g = lane(); g < p.groups; g += 32) {
-    bad |= p.raw_size(g) != p.size(g);
-    total += p.size(g);
-  }
-  total = warp_sum(total);
-  return __any_sync(kAllLanes, bad) || total > p.tokens ? -1 : total;
-}
-
 // The work of the loading warpgroup's three spare warps.
 INLINE void zero_tail(Params const& p) {
   if (!p.sizes || !p.zeroed_bytes) return;
-  int64_t const total = grouped_rows(p);
+  int64_t const total = p.grouped_rows();
   if (total < 0 || total == p.tokens) return;
   uint32_t const first = p.slab ? 0 : total;
   for (uint32_t row = first + blockIdx.x * 3 + warp() - 1; row < p.tokens; row += gridDim.x * 3) {
@@ -35,7 +22,7 @@ INLINE void zero_tail(Params const& p) {
 // product only clamps, and this one warp runs beside it when the sizes have not been checked before.
 extern "C" __global__ void moe_check_sizes(__grid_constant__ Params const p) {
   admit_next_kernel();
-  if (grouped_rows(p) >= 0 || lane() > 0) return;
+  if (p.grouped_rows() >= 0 || lane() > 0) return;
   __assertfail(p.slab ? "valid_rows must lie between 0 and the rows of a slab"
                       : "group_sizes must be row counts: none negative, and their sum at most the number of rows "
                         "(pass cumulative ends as offsets=)",

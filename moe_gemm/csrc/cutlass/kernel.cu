@@ -48,7 +48,8 @@ INLINE void consume(Params const& p, int warpgroup) {
       if (!split.reduce(d)) continue;
     if constexpr (kPingpong) affine.fetch(p, tile, warpgroup);
     affine.apply(p, warpgroup, d);
-    writer.finish(p, tile, warpgroup, d);
+    if (kCuts && tile.partial) store_fp32(p, tile, warpgroup, d, p.partial(tile.partial - 1), 4 * p.n, false);
+    else writer.finish(p, tile, warpgroup, d);
   }
   writer.close(p, warpgroup);
 }

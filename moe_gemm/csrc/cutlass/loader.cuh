@@ -84,7 +84,7 @@ struct TmaStep {
 
 // The first warp's work.
 INLINE void schedule_and_load(Params const& p) {
-  Scheduler scheduler;
+  Scheduler scheduler(p);
   TileQueue queue;
   Cursor<kStages> at;
   Tickets tickets;

@@ -34,7 +34,10 @@ struct Params {
   uint8_t* weighted;
   float const* row_weights;
   float* dots;
-  int64_t counter;  // which one hands out the tiles; 0: they are dealt out in turn
+  union {
+    int64_t counter;  // which one hands out a gemm's tiles; 0: they are dealt out in turn
+    float* partials;  // a wgrad's [most_parts, m, n]; see parts.cuh
+  };
 
   // In bytes.
   int64_t out_group_stride;
@@ -48,6 +51,9 @@ struct Params {
   bool streams_weights;  // they replace each other in L2, and leave the rest of it alone
   int zeroed_bytes;  // of each row of out that belongs to no group
   float alpha, limit, up_offset;
+  int most_parts;
+
+  INLINE float* partial(int index) const { return partials + int64_t(index) * m * n; }
 
   INLINE int64_t raw_size(int group) const {
     if (!sizes) return tokens;
@@ -60,6 +66,19 @@ struct Params {
     int64_t const raw = raw_size(group), most = slab ? slab : tokens;
     return raw < 0 ? 0 : raw < most ? raw : most;
   }
+
+  // The rows in groups, or -1 if a size is out of range. For a whole warp.
+  INLINE int64_t grouped_rows() const {
+    int64_t total = 0;
+    bool bad = false;
+#pragma unroll 4
+    for (int g = lane(); g < groups; g += 32) {
+      bad |= raw_size(g) != size(g);
+      total += size(g);
+    }
+    total = warp_sum(total);
+    return __any_sync(kAllLanes, bad) || total > tokens ? -1 : total;
+  }
 };
 
 static_assert(sizeof(Params) == 832);
@@ -69,6 +88,7 @@ struct alignas(16) Tile {
   int start;  // the group's first token
   int m, n, k;  // where the tile begins; tokens count from `start`
   int width, depth;
+  int partial;  // counted from 1: the one that a part of a wgrad's group goes to
 
   INLINE int steps() const { return ceil_div(depth, kDepth); }
 

@@ -1,6 +1,7 @@
 // Which tiles a thread block computes. Group sizes are read here, on the device, by a whole warp.
 #pragma once
 
+#include "parts.cuh"
 #include "tickets.cuh"
 
 namespace moe {
@@ -26,6 +27,8 @@ INLINE uint32_t place(Params const& p, uint32_t index, uint32_t columns, Tile& t
 struct RaggedRows {
   int first_group = -32;
   uint32_t size = 0, token_end = 0, tile_end = 0;
+
+  INLINE explicit RaggedRows(Params const&) {}
 
   static INLINE uint32_t last(uint32_t value) { return __shfl_sync(kAllLanes, value, 31); }
 
@@ -85,6 +88,10 @@ struct RaggedRows {
 struct RaggedReduction {
   int known_group = 0;
   int64_t known_start = 0;
+  Pieces pieces;
+
+  INLINE explicit RaggedReduction(Params const& p)
+      : pieces(p, longest_part(p, column_tiles(p.n) * row_tiles(p), Tickets::clusters())) {}
 
   // For the whole thread block, before its first barrier.
   static INLINE void sort(Params const& p) {
@@ -104,6 +111,7 @@ struct RaggedReduction {
     if (p.slab) return group * p.slab;
     if (group != known_group) {
       int64_t between = 0;
+#pragma unroll 2
       for (int g = min(group, known_group) + lane(); g < max(group, known_group); g += 32) between += p.size(g);
       between = warp_sum(between);
       known_start += group > known_group ? between : -between;
@@ -112,18 +120,20 @@ struct RaggedReduction {
     return known_start < p.tokens ? known_start : p.tokens;
   }
 
-  INLINE void close(Params const&, Tickets const&) const {}
+  INLINE void close(Params const& p, Tickets const&) const { pieces.close(p); }
 
   INLINE Tile find(Params const& p, Tickets const& tickets) {
     uint32_t const back = tickets.clusters() - 1 - 2 * (blockIdx.x / kCluster);
     uint32_t const index = tickets.index + tickets.index / tickets.clusters() % 2 * back;
-    uint32_t const columns = column_tiles(p.n), tiles = columns * row_tiles(p), rank = index / tiles;
+    uint32_t const columns = column_tiles(p.n), tiles = columns * row_tiles(p), piece = index / tiles;
+    uint32_t const rank = pieces.rank_of(p, piece);
     Tile tile{-1};
     if (rank >= p.groups) return tile;
     tile.group = p.groups > kSortedGroups ? rank : control().order[rank];
     tile.start = start_of(p, tile.group);
     tile.depth = min(int(p.size(tile.group)), p.tokens - tile.start);
-    tile.n = place(p, index - rank * tiles, columns, tile) * kColumns;
+    pieces.narrow(piece, tile);
+    tile.n = place(p, index - piece * tiles, columns, tile) * kColumns;
     tile.width = max(0, min(kColumns, p.n - tile.n));
     return tile;
   }

@@ -11,6 +11,7 @@ INLINE int first_own_block(int warpgroup) { return kPingpong ? 0 : warpgroup * k
 // ping-pong, which has time to spare but no registers.
 struct Affine {
   static constexpr int kColumnLoads = ceil_div(kColumns, kWarpgroup);
+  static constexpr bool kScalesAddBias = kFp8 && !kWgrad && kOwnBlocks < 4;  // whichever does not spill
   float row_scale[kOwnBlocks][2], column_scale[kColumnLoads];
   Out bias[kOwnBlocks][2];
 
@@ -49,11 +50,12 @@ struct Affine {
         CUTE_UNROLL
         for (int i = 0; i < 4 * kOwnBlocks; ++i) {
           float& value = d[i / 4][4 * j + i % 4];
-          value = value * row_scale[i / 4][i % 4 / 2] * (i % 2 ? scale.y : scale.x);
+          float const shift = kScalesAddBias && p.bias ? float(bias[i / 4][i % 4 / 2]) : -0.f;
+          value = fmaf(value * row_scale[i / 4][i % 4 / 2], i % 2 ? scale.y : scale.x, shift);
         }
       }
     }
-    if (!kWgrad && p.bias) {
+    if (!kWgrad && !kScalesAddBias && p.bias) {
       CUTE_UNROLL
       for (int block = 0; block < kOwnBlocks; ++block) {
         CUTE_UNROLL
@@ -153,26 +155,30 @@ struct FinishesAtOnce {
   INLINE void close(Params const&, int) {}
 };
 
+INLINE void store_fp32(Params const& p, Tile const& tile, int warpgroup, Accumulator const& d, void* matrix,
+                       uint32_t stride, bool accumulate) {
+  CUTE_UNROLL
+  for (int i = 0; i < 2 * kOwnBlocks; ++i) {
+    int const row = tile.m + (first_own_block(warpgroup) + i / 2) * kBlock + 16 * warp() + lane() / 4 + i % 2 * 8;
+    if (row >= p.m) continue;
+    uint8_t* line = static_cast<uint8_t*>(matrix) + uint64_t(row) * stride;
+    float* target = reinterpret_cast<float*>(line) + tile.n + lane() % 4 * 2;
+    CUTE_UNROLL
+    for (int j = 0; j < kColumns / 8; ++j) {
+      if (8 * j >= tile.width) break;
+      float const* v = d[i / 2] + 4 * j + i % 2 * 2;
+      // L2 adds without a round trip. Each element has one writer, so the sum is repeatable.
+      if (accumulate) asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target + 8 * j), "f"(v[0]), "f"(v[1]));
+      else *reinterpret_cast<float2*>(target + 8 * j) = {v[0], v[1]};
+    }
+  }
+}
+
 template <>
 struct Writer<Epilogue::fp32> : FinishesAtOnce {
   INLINE void finish(Params const& p, Tile const& tile, int warpgroup, Accumulator const& d) {
     if (p.accumulate && tile.depth == 0) return;
-    CUTE_UNROLL
-    for (int i = 0; i < 2 * kOwnBlocks; ++i) {
-      int const row = tile.m + (first_own_block(warpgroup) + i / 2) * kBlock + 16 * warp() + lane() / 4 + i % 2 * 8;
-      if (row >= p.m) continue;
-      uint8_t* line = p.out_base + tile.group * p.out_group_stride + uint64_t(row) * p.out_stride;
-      float* target = reinterpret_cast<float*>(line) + tile.n + lane() % 4 * 2;
-      CUTE_UNROLL
-      for (int j = 0; j < kColumns / 8; ++j) {
-        if (8 * j >= tile.width) break;
-        float const* v = d[i / 2] + 4 * j + i % 2 * 2;
-        // L2 adds without a round trip. Each element has one writer, so the sum is repeatable.
-        if (p.accumulate)
-          asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target + 8 * j), "f"(v[0]), "f"(v[1]));
-        else *reinterpret_cast<float2*>(target + 8 * j) = {v[0], v[1]};
-      }
-    }
+    store_fp32(p, tile, warpgroup, d, p.out_base + tile.group * p.out_group_stride, p.out_stride, p.accumulate);
   }
 };
 

@@ -46,7 +46,8 @@ def plan(problem: Problem) -> Launch | str:
 def _shape(p: Gemm | Wgrad) -> tiles.Shape:
     if isinstance(p, Wgrad):
         groups, m, other = p.out.shape
-        return tiles.Shape(groups, p.rows, m, other)
+        # Gathered from T tokens, a group has more rows only if a token names its expert twice.
+        return tiles.Shape(groups, p.rows, m, other, p.slab or min(len(p.dy), len(p.x)))
     m = p.weight.shape[1] if not (p.int4 and p.int4.transposed) else 2 * p.weight.shape[2]
     return tiles.Shape(len(p.weight), len(p.out), m, p.x.shape[1])
 

@@ -19,10 +19,10 @@ SHARED_BYTES = 227 * 1024
 
 # Params in csrc/cutlass/params.cuh: what changes with each call, then what a plan fixes.
 _MAPS, _POINTERS = 5, 13
-_COUNTER = struct.Struct("q")
-CONSTANTS = struct.Struct("q4I7i4?i3f8x")
-_COUNTER_OFFSET = 128 * _MAPS + 8 * _POINTERS
-_PARAMS_BYTES = _COUNTER_OFFSET + _COUNTER.size + CONSTANTS.size
+_SCRATCH = struct.Struct("q")  # a gemm's tile counter, or the address of a wgrad's partials
+CONSTANTS = struct.Struct("q4I7i4?i3fi4x")
+_SCRATCH_OFFSET = 128 * _MAPS + 8 * _POINTERS
+_PARAMS_BYTES = _SCRATCH_OFFSET + _SCRATCH.size + CONSTANTS.size
 _COUNTERS = 16384  # in tickets.cuh
 
 _ELEMENT_TYPES = {
@@ -79,7 +79,7 @@ def params(has_map: tuple[bool, ...], has_pointer: tuple[bool, ...]) -> struct.S
     maps += ["128x"] * (_MAPS - len(maps))
     pointers = ["Q" if present else "8x" for present in has_pointer]
     pointers += ["8x"] * (_POINTERS - len(pointers))
-    return struct.Struct("".join([*maps, *pointers, f"{_COUNTER.size}x{CONSTANTS.size}s"]))
+    return struct.Struct("".join([*maps, *pointers, f"{_SCRATCH.size}x{CONSTANTS.size}s"]))
 
 
 class _Thread(threading.local):
@@ -116,22 +116,26 @@ class Kernel:
             module = _checked(cu.cuModuleLoadData(binary))
         except RuntimeError as error:
             raise BuildError(f"the driver cannot load the compiled kernel: {error}") from error
-        self._product = _checked(cu.cuModuleGetFunction(module, kernel_name(work, tile).encode()))
-        self._check = _checked(cu.cuModuleGetFunction(module, b"moe_check_sizes"))
+        self._check, self._product, self._add_parts = (
+            _checked(cu.cuModuleGetFunction(module, name.encode()))
+            for name in ("moe_check_sizes", kernel_name(work, tile), "moe_add_parts")
+        )
         self._device, self._threads = device, tile.threads
         self._counters: dict[tuple[int, int], int] = {}
         self._numbers = itertools.count(1)
         shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(cu.cuFuncSetAttribute(self._product, shared, SHARED_BYTES))
 
-    def launch(self, blocks: int, check_sizes: bool, counted: bool) -> None:
+    def launch(self, blocks: int, check_sizes: bool, counted: bool, partials: int) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        if counted:
-            _COUNTER.pack_into(_thread.params, _COUNTER_OFFSET, self._counter(stream))
-        check, product = _configurations(blocks, self._threads, stream)
+        if counted or partials:
+            _SCRATCH.pack_into(_thread.params, _SCRATCH_OFFSET, partials or self._counter(stream))
+        check, product, add_parts = _configurations(blocks, self._threads, stream)
         if check_sizes:
             _checked(cu.cuLaunchKernelEx(check, self._check, _thread.address, 0))
         _checked(cu.cuLaunchKernelEx(product, self._product, _thread.address, 0))
+        if partials:
+            _checked(cu.cuLaunchKernelEx(add_parts, self._add_parts, _thread.address, 0))
 
     def _counter(self, stream: int) -> int:
         """A tile counter that no launch beside this one uses, or 0 when all are taken."""
@@ -163,17 +167,23 @@ def _load_once(work: Work, tile: Tile, device: int) -> Kernel | str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _configurations(blocks: int, threads: int, stream: int) -> tuple[Any, Any]:
-    check, product = cu.CUlaunchConfig(), cu.CUlaunchConfig()
-    for config, grid, block in ((check, 1, 32), (product, blocks, threads)):
+def _configurations(blocks: int, threads: int, stream: int) -> tuple[Any, Any, Any]:
+    check, product, add_parts = cu.CUlaunchConfig(), cu.CUlaunchConfig(), cu.CUlaunchConfig()
+    for config, grid, block in (
+        (check, 1, 32),
+        (product, blocks, threads),
+        (add_parts, blocks, 1024),
+    ):
         config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
         config.hStream = cu.CUstream(stream)
     overlap = cu.CUlaunchAttribute()
     overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = 1
-    product.sharedMemBytes, product.attrs, product.numAttrs = SHARED_BYTES, [overlap], 1
-    return check, product
+    for config in product, add_parts:
+        config.attrs, config.numAttrs = [overlap], 1
+    product.sharedMemBytes = SHARED_BYTES
+    return check, product, add_parts
 
 
 def _checked(result: tuple[Any, ...]) -> Any:

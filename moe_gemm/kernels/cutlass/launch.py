@@ -5,6 +5,7 @@ from itertools import compress
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moe_gemm.kernels.activation import Activation
@@ -18,6 +19,7 @@ BLOCK = 64
 LINE = 128
 RAGGED = 2**30  # params.cuh explains ragged maps
 _ANY = 2**31 - 1  # the extent of a dimension that the hardware need not bound
+_CUT_WORDS = 2  # for each partial, which is room enough for the cuts in parts.cuh
 
 # The fields of a problem that the pointers of Params stand for, in their order.
 _GEMM_POINTERS = (
@@ -63,7 +65,16 @@ def wgrad_launch(p: Wgrad, work: Work, shape: Shape, choice: Choice) -> Callable
     strides = p.out.stride(0) * p.out.itemsize, *row_strides, 0, 0
     constants = _constants(p, shape, choice, strides, accumulate=p.accumulate)
     pointers = "sizes", "out", "", "dy_scale", "x_scale", f"{gathered}_gather", gathered
-    return _launcher(p, work, choice, ("dy", "x", "out"), maps, pointers, constants)
+    run = _launcher(p, work, choice, ("dy", "x", "out"), maps, pointers, constants)
+    if not choice.most_parts:
+        return run
+    words = choice.most_parts * (shape.m * shape.other + _CUT_WORDS)
+
+    def run_with_partials(p: Wgrad) -> None:
+        partials = p.out.new_empty(words, dtype=torch.float32)
+        run(p, partials.data_ptr())
+
+    return run_with_partials
 
 
 def _launcher(
@@ -74,7 +85,7 @@ def _launcher(
     maps: dict[str, Encoder],
     pointers: Sequence[str],
     constants: bytes,
-) -> Callable[[Any], None]:
+) -> Callable[..., None]:
     """Fields without a map, and pointers to what is None, stay zero and cost a call no time."""
     launch = driver.load(work, choice.tile, p.out.device.index).launch
     has_map = tuple(name in maps for name in mapped)
@@ -84,13 +95,13 @@ def _launcher(
     read = attrgetter(*compress(mapped, has_map), *compress(pointers, has_pointer))
     blocks, check, counted = choice.blocks, p.check_sizes and p.sizes is not None, choice.counted
 
-    def run(p: Any) -> None:
+    def run(p: Any, partials: int = 0) -> None:
         buffer = driver.arguments()
         values = [tensor.data_ptr() for tensor in read(p)]
         for index, encode in enumerate(encoders):
             values[index] = encode(values[index])
         pack(buffer, 0, *values, constants)
-        launch(blocks, check, counted)
+        launch(blocks, check, counted, partials)
 
     return run
 
@@ -128,6 +139,7 @@ def _constants(
         f.alpha,
         f.kernel_limit(),
         f.up_offset,
+        choice.most_parts,
     )
 
 

@@ -1,6 +1,7 @@
 """The few tiles that each kind of work can have, and the cost model that picks one."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from moe_gemm.kernels.cutlass.variant import Tile, Work
@@ -30,6 +31,12 @@ _LONG_REDUCTION = 16384  # beyond which those tiles drift apart, and half as wid
 _STREAMED_BYTES = 2**28
 _LEAST_GAIN = 0.99  # for a later tile to replace an earlier one: close calls build no new kernel
 
+# Of the groups that a wgrad cuts; see parts.cuh, which has the first two as well.
+_LEAST_PART_ROWS, _PARTIAL_TILE_ROWS = 512, 9
+_MOST_CUT_GROUPS, _MOST_PARTS = 1024, 32  # that the kernel sorts, and of one group
+_LEAST_CUT_ROWS = 6000  # a tile reduces fewer in the host time that a second launch could expose
+_PARTIAL_WAVES = 4  # of tiles, which bounds the partials at 66 MiB
+
 # A gather in the loads costs about a tenth of the product. One of its own costs the same when the
 # other operand has this many features, and less beyond.
 _SEPARATE_GATHER_FEATURES = 4608
@@ -40,6 +47,7 @@ class Shape(NamedTuple):
     tokens: int
     m: int  # features on WGMMA's M side: a gemm's outputs, or dy's
     other: int  # a gemm's reduction, or x's features
+    longest: int = 0  # the most rows that one of a wgrad's groups is expected to have
 
 
 class Choice(NamedTuple):
@@ -48,6 +56,7 @@ class Choice(NamedTuple):
     band: int
     counted: bool  # whether a counter hands out the tiles
     streams: bool  # whether the weights are the first to leave L2
+    most_parts: int  # that a wgrad may cut its longest groups into, in all
 
 
 _NARROW, _SQUARE = Tile(128, 64, box=16), Tile(128, 128)
@@ -84,10 +93,14 @@ def choose(work: Work, shape: Shape, sms: int) -> Choice | str:
         features = shape.other if work.gathered == "a" else shape.m
         if features >= _SEPARATE_GATHER_FEATURES * work.input.itemsize // 2:
             return "a separate gather is faster at this width"
-    # Token counts change at every step; to five bits, they repeat.
-    grain = 1 << max(0, shape.tokens.bit_length() - 5)
-    rough = shape._replace(tokens=_ceil_div(shape.tokens, grain) * grain)
+    rough = shape._replace(tokens=_roughly(shape.tokens), longest=_roughly(shape.longest))
     return fit(work, shape, _fastest(candidates(work), work, rough, sms), sms)
+
+
+def _roughly(tokens: int) -> int:
+    """Token counts change at every step; to five bits, they repeat."""
+    grain = 1 << max(0, tokens.bit_length() - 5)
+    return _ceil_div(tokens, grain) * grain
 
 
 @functools.lru_cache(maxsize=4096)
@@ -101,13 +114,29 @@ def _fastest(tiles: tuple[Tile, ...], work: Work, shape: Shape, sms: int) -> Til
 
 
 def fit(work: Work, shape: Shape, tile: Tile, sms: int) -> Choice:
-    tiles, clusters = most_tiles(work, shape, tile), sms // tile.cluster
+    parts, clusters = _most_parts(work, shape, tile, sms), sms // tile.cluster
+    tiles = most_tiles(work, shape._replace(groups=shape.groups + parts), tile)
     span, is_gemm = _cluster_shape(tile)[1], work.product == "gemm"
     band = _BAND_COLUMNS // (2 if is_gemm and shape.other > _LONG_REDUCTION else 1) // span
     counted = is_gemm and shape.groups > 1 and tiles > 2 * clusters
     read_once = is_gemm and shape.tokens <= shape.groups * span
     streams = read_once and (work.mma == "int4" or _weight_bytes(work, shape) <= _STREAMED_BYTES)
-    return Choice(tile, min(tiles, clusters) * tile.cluster, band, counted, streams)
+    return Choice(tile, min(tiles, clusters) * tile.cluster, band, counted, streams, parts)
+
+
+def _most_parts(work: Work, shape: Shape, tile: Tile, sms: int) -> int:
+    """Zero unless some routing could make one group's tiles outlast the rest."""
+    if shape.longest < _LEAST_CUT_ROWS or work.input.itemsize == 1:
+        return 0
+    waves = _waves_a_group(work, shape, tile, sms)
+    if shape.groups > _MOST_CUT_GROUPS or 2 * shape.longest <= waves * shape.tokens:
+        return 0
+    by_rows = min(shape.tokens // _LEAST_PART_ROWS, shape.groups * _MOST_PARTS)
+    return min(by_rows, int(_PARTIAL_WAVES / waves))
+
+
+def _waves_a_group(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
+    return most_tiles(work, shape._replace(groups=1), tile) / (sms // tile.cluster)
 
 
 def most_tiles(work: Work, shape: Shape, tile: Tile) -> int:
@@ -134,11 +163,12 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
         steps = _ceil_div(shape.other, depth * tile.slices * tile.split) * tile.slices
 
     tiles, clusters = groups * columns * _ceil_div(shape.m, height), sms // tile.cluster
+    most_parts = _most_parts(work, shape, tile, sms)
     a, b = 128 * _weight_share(work) * tile.rows, 128 * max(width, tile.box)  # bytes in a step
     read = a / (1 + (tile.shared == "a")) + b / (1 + (tile.shared == "b"))
     step = max(
         tile.rows * width / 32,
-        read * min(1, tiles / clusters) / _L2_BYTES_PER_CYCLE,
+        read * (1 if most_parts else min(1, tiles / clusters)) / _L2_BYTES_PER_CYCLE,
         (a + b) / _INLET_BYTES_PER_CYCLE,
         _STEP_CYCLES / tile.slices,
     )
@@ -155,6 +185,9 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
     each = max(mainloop, epilogue) if tile.pingpong else mainloop + epilogue
 
     waves = max(1, tiles / clusters + 0.5) if ragged else _ceil_div(int(tiles), clusters)
+    for parts in range(2, 1 + min(_MOST_PARTS, most_parts // groups)):
+        partials = parts * tiles * tile.cluster * _PARTIAL_TILE_ROWS / rows
+        waves = min(waves, math.ceil(parts * tiles / clusters) / parts * 1.1 + partials)
     weights = _weight_bytes(work, shape)
     # The two limits overlap, though not entirely.
     busy = ((waves * each) ** 4 + (weights / _DRAM_BYTES_PER_CYCLE) ** 4) ** 0.25
