@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from moe_gemm import cli
-from moe_gemm.cli.bench import suites, targets
+from moe_gemm.cli.bench import suites, sweep, targets
 from moe_gemm.cli.bench.data import SMALL
 from moe_gemm.cli.bench.harness import Case, Measurement
 from moe_gemm.kernels import cutlass, dispatch
@@ -110,7 +110,12 @@ def test_the_full_sweep_runs_every_interface(tmp_path):
     arguments = ["--workloads", "odd-widths", "--full", "--contenders", "ours", "--only", "bf16"]
     status, rows = bench(tmp_path, "sweep.shapes", *arguments)
     assert status == 0
-    assert {row["labels"]["interface"] for row in rows} == {v[0] for v in suites.VARIANTS}
+    assert {row["labels"]["interface"] for row in rows} == {v[0] for v in sweep.VARIANTS}
+
+
+def test_the_default_sweep_has_every_variant():
+    cases = suites.Selection(torch.device("cpu"), tiny=True).cases("sweep.shapes")
+    assert {(*case.labels.values(),)[1:] for case in cases} == set(sweep.VARIANTS)
 
 
 @on_cpu

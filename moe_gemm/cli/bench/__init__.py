@@ -162,5 +162,6 @@ def main(args: argparse.Namespace) -> int:
     for table in tables:
         _measure(args, selection, table, run)
     _publish(run, args.out)
-    ours = [row["results"].get(name, {}) for row in run["rows"] for name in ("ours", "reference")]
+    names = "ours", "fp8", "int4", "reference"
+    ours = [row["results"].get(name, {}) for row in run["rows"] for name in names]
     return int(any("failure" in result for result in ours))

@@ -16,6 +16,7 @@ from moe_gemm.cli.bench.harness import Call, Result, Timed
 
 MIB = 2**20
 LORA_RANK, LORA_ALPHA = 8, 16
+ROOFLINE_RUNS, BYTES_PER_MICROSECOND = 5, 3e6
 
 
 def _step(
@@ -115,6 +116,12 @@ def ours_routed(d: Layer, compiled: bool = False) -> Call:
     return _layer_step(d, forward, [gate_up, down], compiled)
 
 
+def frozen(d: Layer, format: Any = None) -> Call:
+    ids, weights = d.ids, (d.gate_up, d.down)
+    gate_up, down = (moe_gemm.quantize(w, format) if format else w for w in weights)
+    return _layer_step(d, lambda x, scores: moe_gemm.moe_experts(x, gate_up, down, ids, scores), [])
+
+
 def transformers(d: Layer, implementation: str = "grouped_mm", compiled: bool = False) -> Call:
     return _module_step(d, _qwen_experts(d, implementation), compiled)
 
@@ -131,23 +138,42 @@ def _stacked(result: Any, leading: int, stacks: Sequence[Tensor]) -> Any:
     return *result[:leading], *joined
 
 
-def loop(d: Layer, frozen: bool = False) -> Call:
+class _Loop(nn.Module):
     """One sort, then two `F.linear` calls for each expert that has tokens."""
-    ups, downs = ([nn.Parameter(w, not frozen) for w in stack] for stack in (d.gate_up, d.down))
-    ids, w = d.ids.flatten(), d.workload
 
-    def expert(index: int, x: Tensor) -> Tensor:
-        gate, up = F.linear(x, ups[index]).chunk(2, -1)
-        return F.linear(F.silu(gate) * up, downs[index])
+    def __init__(self, d: Layer) -> None:
+        super().__init__()
+        self.weights = [nn.Parameter(w) for w in (*d.gate_up, *d.down)]
+        self.registered = nn.ParameterList(self.weights)  # which is slow to index
 
-    def forward(x: Tensor, scores: Tensor) -> Tensor:
-        order, counts = ids.argsort(), ids.bincount(minlength=w.experts).tolist()
-        parts = x[order // w.top_k].split(counts)
-        y = torch.cat([expert(index, part) for index, part in enumerate(parts) if len(part)])
+    def expert(self, index: int, x: Tensor) -> Tensor:
+        gate, up = F.linear(x, self.weights[index]).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, self.weights[len(self.weights) // 2 + index])
+
+    def forward(self, x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+        order = ids.flatten().argsort()
+        parts = x[order // ids.shape[1]].split(ids.flatten().bincount().tolist())
+        y = torch.cat([self.expert(index, part) for index, part in enumerate(parts) if len(part)])
         return (y[order.argsort()].view(*scores.shape, -1) * scores[..., None]).sum(1)
 
-    step = _layer_step(d, forward, [] if frozen else ups + downs)
+
+def loop(d: Layer, frozen: bool = False) -> Call:
+    step = _module_step(d, _Loop(d).requires_grad_(not frozen))
     step.comparable = partial(_stacked, leading=3, stacks=[] if frozen else [d.gate_up, d.down])
+    return step
+
+
+def block(d: Layer, experts: str = "ours", compiled: bool = False) -> Call:
+    """`MoE`, or its router before the "loop" or transformers' "grouped_mm" experts."""
+    w, makers = d.workload, {"ours": _our_experts, "loop": _Loop}
+    module: Any = moe_gemm.MoE(w.hidden, w.intermediate, w.experts, w.top_k, device="meta")
+    module.experts = makers[experts](d) if experts in makers else _qwen_experts(d, experts)
+    # Logits that every dtype holds exactly, so that a compiled router makes the same choices.
+    module.router.weight = nn.Parameter(torch.eye(w.experts, w.hidden).to(d.x))
+    weights, dy = list(module.parameters()), d.dy if d.train else None
+    step = _step(lambda x: module(x)[0], [d.x], weights, dy, compiled)
+    if experts == "loop":
+        step.comparable = partial(_stacked, leading=3, stacks=[d.gate_up, d.down])
     return step
 
 
@@ -167,18 +193,41 @@ def sonicmoe(d: Layer) -> Call:
     return _layer_step(d, forward, [gate_up, down])
 
 
-def dense(d: Layer) -> Call:
+def dense(d: Layer, roofline: bool = False) -> Call:
     """The layer's products alone, on equal groups."""
     x = d.equal_groups(d.normal(5, d.rows, d.workload.hidden))
     a = d.equal_groups(d.normal(6, d.rows, d.workload.intermediate))
     gate_up, down = d.gate_up[: len(x)], d.down[: len(x)]
 
-    def run() -> Any:
-        h, y = torch.bmm(x, gate_up.mT), torch.bmm(a, down.mT)
+    def run(product: Callable[..., Tensor] = torch.bmm) -> Any:
+        h, y = product(x, gate_up.mT), product(a, down.mT)
         pairs = [(y, down), (y.mT, a), (h, gate_up), (h.mT, x)] if d.train else []
-        return [torch.bmm(*pair) for pair in pairs]
+        return [product(*pair) for pair in pairs]
 
-    return run
+    return Timed(run, extras=lambda: {"roofline_us": _roofline(d, run)} if roofline else {})
+
+
+def _roofline(d: Layer, products: Callable[..., Any]) -> float:
+    """For each step of the layer, the longer of its dense time and that of its bytes."""
+    w, events = d.workload, list[Any]()
+
+    def timed(*pair: Tensor) -> Tensor:
+        events.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+        events[-1][0].record()
+        result = torch.bmm(*pair)
+        events[-1][1].record()
+        return result
+
+    for _ in range(ROOFLINE_RUNS):
+        products(timed)
+    torch.cuda.synchronize()
+    times = torch.tensor([start.elapsed_time(end) * 1e3 for start, end in events])
+    x, y, a, down = w.tokens * w.hidden, d.rows * w.hidden, d.rows * w.intermediate, d.down.numel()
+    # Up, down, down's dgrad and wgrad, and up's; then the two sums over each token's rows.
+    elements = [x + 2 * down + 3 * a, a + down + y, x + down + 5 * a, x + a + down]
+    elements += [2 * a + 2 * down + y, 2 * a + x + 2 * down, y + x, y + x]
+    moves = torch.tensor(elements) * d.dtype.itemsize / BYTES_PER_MICROSECOND
+    return float(F.pad(times.view(-1, 6).median(0).values, (0, 2)).maximum(moves).sum())
 
 
 @cache
@@ -217,17 +266,19 @@ def lora_peft(d: Layer) -> Call:
 
 
 def linear(p: Product, through: str, train: bool = True, compiled: bool = False) -> Call:
-    """One projection through "grouped_linear", "GroupedLinear", "grouped_mm" or "loop"."""
+    """One projection through "grouped_mm", "loop", or the interface of ours that is named."""
     weight, dy = nn.Parameter(p.weight), p.dy if train else None
     sizes, offsets, counts = p.sizes, p.offsets, p.counts
-    if through == "loop":
-        weights = [nn.Parameter(w) for w in p.weight]
+    if through in ("loop", "grouped_linear_list"):
+        weights: list[Any] = [nn.Parameter(w) for w in p.weight]
 
-        def forward(x: Tensor) -> Tensor:
+        def forward(x: Tensor) -> Any:
+            if through != "loop":
+                return moe_gemm.grouped_linear_list(x.split(counts), weights, cat=True)
             pairs = zip(x.split(counts), weights, strict=True)
             return torch.cat([F.linear(part, w) for part, w in pairs if len(part)])
 
-        step = _step(forward, [p.x], weights, dy)
+        step = _step(forward, [p.x], weights, dy, compiled)
         step.comparable = partial(_stacked, leading=2, stacks=[p.weight])
         return step
     module = moe_gemm.GroupedLinear(len(counts), p.k, p.n, bias=False, device="meta")

@@ -15,6 +15,9 @@ from moe_gemm.kernels import int4
 
 DEEPGEMM_ALIGNMENT = 128
 
+# Quantized contenders are compared with the unquantized product; zeros would score 1.
+FP8_TOLERANCE, FP8_LAYER_TOLERANCE, INT4_TOLERANCE, INT4_LAYER_TOLERANCE = 0.08, 0.15, 0.2, 0.35
+
 
 def _dense(p: Product) -> bool:
     return p.workload.experts == 1

@@ -119,7 +119,7 @@ def tables(run: dict[str, Any]) -> str:
         parts += _figures(f"{table}, microseconds", rows, "us")
         if table in ("gemm.products", "fp8.grouped", "int4.grouped"):
             parts += _figures(f"{table}, TFLOP/s", [_with_rates(row) for row in rows], "tflops")
-        if table != "sweep.shapes":
+        if table not in ("sweep.shapes", "sweep.formats"):
             parts += _figures(f"{table}, MiB saved for backward", rows, "saved_mib")
             parts += _figures(f"{table}, peak MiB", rows, "peak_mib")
         if table in ("gemm.products", "layer.step") and "dense" in contenders(rows):

@@ -1,7 +1,6 @@
 """The tables of cases. A suite is all the tables whose names start with its own."""
 
 import itertools
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,13 +8,17 @@ from importlib.util import find_spec
 
 import torch
 
-from moe_gemm.cli.bench import data, layers, low_precision, products
+from moe_gemm.cli.bench import data, layers, low_precision, products, sweep
 from moe_gemm.cli.bench.data import DTYPES, Layer, Product, Workload
 from moe_gemm.cli.bench.harness import Call, Case, Setup
+from moe_gemm.cli.bench.low_precision import (
+    FP8_LAYER_TOLERANCE,
+    FP8_TOLERANCE,
+    INT4_LAYER_TOLERANCE,
+    INT4_TOLERANCE,
+)
 from moe_gemm.cli.bench.startup import first_step
 
-# Quantized contenders are compared with the unquantized product; zeros would score 1.
-FP8_TOLERANCE, FP8_LAYER_TOLERANCE, INT4_TOLERANCE, INT4_LAYER_TOLERANCE = 0.08, 0.15, 0.2, 0.35
 LOW_PRECISION = (data.MIXTRAL, data.DEEPSEEK, data.QWEN)
 BATCHED_LIMIT = 24 * 2**30  # transformers' batched_mm copies an expert's weights for each slot
 
@@ -126,7 +129,7 @@ def layer_step(s: Selection) -> Iterator[Case]:
         "transformers": layers.transformers,
         "compiled": partial(layers.transformers, compiled=True),
         "sonicmoe": layers.sonicmoe,
-        "dense": layers.dense,
+        "dense": partial(layers.dense, roofline=True),
     }
     for w in s.each(*data.STANDARD):
         yield Case({"workload": w.name}, s.layer(w), contenders, layers.loop)
@@ -236,79 +239,6 @@ def parallel_main_grad(s: Selection) -> Iterator[Case]:
         yield Case({"workload": w.name}, s.product(w), contenders, reference)
 
 
-def _fbgemm_names(p: Product) -> Call:
-    from moe_gemm.integrations import fbgemm
-
-    return products.fbgemm(p, library=fbgemm)
-
-
-LAYER_INTERFACES: dict[str, Callable[..., Call]] = {
-    "moe_experts": layers.ours,
-    "MoEExperts": layers.ours_module,
-    "grouped_mlp": layers.ours_routed,
-    "register": partial(layers.transformers, implementation="moe_gemm"),
-}
-FORWARD_INTERFACES: dict[str, Setup] = {"ops": products.ours, "fbgemm_names": _fbgemm_names}
-VARIANTS = [
-    (interface, mode, dtype, passes)
-    for interface in (*LAYER_INTERFACES, "grouped_linear", "GroupedLinear", *FORWARD_INTERFACES)
-    for mode in ("eager", "compiled", "graph")
-    for dtype in DTYPES
-    for passes in ("train", "forward")
-    if interface not in FORWARD_INTERFACES
-    or (passes == "forward" and mode != "compiled" and dtype != "fp32")
-]
-USUAL_VARIANTS = [(name, "eager", "bf16", "train") for name in ("moe_experts", "grouped_linear")]
-DRAWN_VARIANTS = 2
-
-
-def _variant(s: Selection, w: Workload, interface: str, mode: str, dtype: str, passes: str) -> Case:
-    train, compiled = passes == "train", mode == "compiled"
-    contenders: dict[str, Setup]
-    operands: Layer | Product
-    if interface in LAYER_INTERFACES:
-        operands = s.layer(w, dtype, train)
-        contenders = {
-            "ours": partial(LAYER_INTERFACES[interface], compiled=compiled),
-            "loop": layers.loop,
-            "transformers": layers.transformers,
-        }
-        if (interface, mode, dtype, passes) in USUAL_VARIANTS or s.full:
-            contenders["compiled"] = partial(layers.transformers, compiled=True)
-        contenders["dense"] = layers.dense
-    else:
-        operands, linear = s.product(w, dtype), partial(layers.linear, train=train)
-        ours = partial(linear, through=interface, compiled=compiled)
-        contenders = {
-            "ours": FORWARD_INTERFACES.get(interface, ours),
-            "loop": partial(linear, through="loop"),
-            "grouped_mm": partial(linear, through="grouped_mm"),
-        }
-    labels = {"workload": w.name, "interface": interface, "mode": mode, "dtype": dtype}
-    clock = "graph" if mode == "graph" else "eager"
-    return Case({**labels, "passes": passes}, operands, contenders, contenders["loop"], clock=clock)
-
-
-def sweep_shapes(s: Selection) -> Iterator[Case]:
-    """Each shape in the usual variants and a few drawn ones, or in all with `full`."""
-    others = [variant for variant in VARIANTS if variant not in USUAL_VARIANTS]
-    for w in s.each(*data.UNTUNED):
-        drawn = others if s.full else random.Random(w.name).sample(others, DRAWN_VARIANTS)
-        for variant in USUAL_VARIANTS + drawn:
-            yield _variant(s, w, *variant)
-
-
-def sweep_scaling(s: Selection) -> Iterator[Case]:
-    base = s.sized(Workload("scaling", 8192, 1024, 512, 32, 4))
-    for grown, w in [
-        ("base", base),
-        ("10x-tokens", base._replace(tokens=10 * base.tokens)),
-        ("10x-experts", base._replace(experts=10 * base.experts)),
-    ]:
-        d = Layer(w, torch.bfloat16, s.device)
-        yield Case({"workload": grown}, d, {"ours": layers.ours}, layers.loop)
-
-
 TABLES: dict[str, Callable[[Selection], Iterator[Case]]] = {
     "gemm.products": gemm_products,
     "gemm.host": gemm_host,
@@ -328,6 +258,7 @@ TABLES: dict[str, Callable[[Selection], Iterator[Case]]] = {
     "int4.lora": int4_lora,
     "parallel.layer": parallel_layer,
     "parallel.main_grad": parallel_main_grad,
-    "sweep.shapes": sweep_shapes,
-    "sweep.scaling": sweep_scaling,
+    "sweep.shapes": sweep.shapes,
+    "sweep.formats": sweep.formats,
+    "sweep.scaling": sweep.scaling,
 }

@@ -45,6 +45,11 @@ def tflops(row: Row) -> float | None:
     return (us := figure("ours")(row)) and row["flops"] / us / 1e6
 
 
+def roofline_share(row: Row) -> float | None:
+    roofline, us = figure("dense", "roofline_us")(row), figure("ours")(row)
+    return roofline and us and roofline / us
+
+
 class Target(NamedTuple):
     table: str
     text: str
@@ -90,6 +95,8 @@ def _layer() -> Iterator[Target]:
     for name, bound in zip(LARGE, (1.03, 1.08, 1.15, 1.13, 1.22, 1.28, 1.12), strict=True):
         text = f"{name}, time / dense"
         yield Target(table, text, ratio("ours", "dense"), "<=", bound, {"workload": name})
+        text = f"{name}, share of the roofline"
+        yield Target(table, text, roofline_share, ">=", 0.95, {"workload": name})
     milliseconds = figure("ours", scale=1e-3)
     yield Target(table, f"{SMALL.name}, ms", milliseconds, "<=", 0.6, {"workload": SMALL.name})
     yield Target(table, "speed / transformers", speed("ours", "transformers"), ">=", 2, mean=True)
