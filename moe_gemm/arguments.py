@@ -208,9 +208,9 @@ def check_ids(name: str, ids: Any) -> None:
     check_limit(name, ids.numel(), "slots")
 
 
-def check_room(name: str, rows: int, sizes: Tensor) -> None:
+def check_room(rows: int, sizes: Tensor) -> None:
     """Checks, where the sizes live, that the slots not dropped fit in this many rows."""
-    message = f"{name} must cover every slot that is not dropped"
+    message = "y's rows must cover every slot that is not dropped"
     if not sizes.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(sizes.sum() <= rows, message)
     elif (kept := int(sizes.sum())) > rows:

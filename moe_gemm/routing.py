@@ -34,7 +34,7 @@ class Routing(NamedTuple):
         if y.shape[0] > slots:
             raise ValueError(f"y must have at most {slots} rows, one a slot, got {y.shape[0]}")
         if y.shape[0] < slots:
-            arguments.check_room("y's rows", y.shape[0], self.group_sizes)
+            arguments.check_room(y.shape[0], self.group_sizes)
             token = token[: y.shape[0]]
         if top_k_weights is not None:
             top_k_weights = arguments.as_router_weights(

@@ -14,7 +14,6 @@ from moe_gemm.arguments import (
     as_weight,
     check_device,
     check_ids,
-    check_room,
     check_rows,
     on_device,
 )
@@ -67,12 +66,8 @@ def moe_experts(
 
     training = needs_graph(x, weights, gate_up.data, down.data, gate_up_bias, down_bias)
     to_sort = weights.detach() if training else None
-    rows = top_k_index.numel()
-    if max_slots is not None:  # with no row at all, the sort would not run, nor check the ids
-        rows = min(rows, max(max_slots, 1))
+    rows = top_k_index.numel() if max_slots is None else min(top_k_index.numel(), max_slots)
     sizes, token, row, row_weights = route(top_k_index, to_sort, down.data.shape[0], rows, backend)
-    if max_slots == 0:
-        check_room("max_slots", 0, sizes)
     ids = None if down_bias is None else top_k_index
     order = Order(sizes, token, row, weights, row_weights, ids)
     main_grads = MainGrad.of(gate_up_proj), MainGrad.of(down_proj)

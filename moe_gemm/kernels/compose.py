@@ -148,6 +148,8 @@ def is_empty(p: Problem) -> bool:
     """Whether a dimension is zero. Back ends never see such a problem."""
     if isinstance(p, Gemm):
         return p.out.numel() == 0 or p.x.shape[1] == 0
+    if isinstance(p, Route):  # even with no room for rows, the ids are checked
+        return p.ids.numel() == 0
     return any(isinstance(field, Tensor) and field.numel() == 0 for field in p)
 
 

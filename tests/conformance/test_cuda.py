@@ -158,6 +158,11 @@ BAD_VALUES = {
         "moe_gemm.moe_experts(x, weight, weight[..., :32], ints([[1]] * 12), x[:, :1], "
         "max_slots=11, ",
     ),
+    "no slots": (
+        "max_slots",
+        "moe_gemm.moe_experts(x, weight, weight[..., :32], ints([[1]] * 12), x[:, :1], "
+        "max_slots=0, ",
+    ),
     "unknown expert": (
         "top_k_index",
         "moe_gemm.moe_experts(x, weight, weight[..., :32], ints([[4]] * 12), x[:, :1], ",

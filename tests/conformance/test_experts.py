@@ -214,6 +214,11 @@ def test_max_slots_changes_no_result(backend, half, spare):
     check_experts(index, 4, 32, 32, half, bias=True, max_slots=kept + spare, backend=backend)
 
 
+def test_no_slots_at_all(backend, half):
+    index = inputs.top_k_index(20, 4, 2).fill_(-1)
+    check_experts(index, 4, 32, 32, half, bias=True, max_slots=0, backend=backend)
+
+
 def test_too_few_max_slots_are_refused():
     index = inputs.top_k_index(20, 4, 2)
     with pytest.raises(ValueError, match=r"max_slots must cover .* 40 in all"):
