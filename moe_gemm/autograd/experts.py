@@ -20,6 +20,7 @@ from moe_gemm.autograd.common import (
 from moe_gemm.autograd.products import gemm
 from moe_gemm.kernels.activation import Activation, Gate
 from moe_gemm.operators import experts as fused
+from moe_gemm.operators import fp8
 from moe_gemm.operators.library import Options, Order, Weight, already_checked, is_eager
 from moe_gemm.operators.replay import by_value, replayed
 
@@ -101,8 +102,11 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, constants: Any, *tensors: Any) -> Tensor:
         settings = constants[0]
         rest = tensors[4], tensors[5], settings.activation, settings.options
-        out, h = fused.experts(*_unpack(settings, tensors), True, *rest)
-        ctx.save_for_backward(h, *tensors)
+        x, gate_up, down, order = _unpack(settings, tensors)
+        gate_up = fp8.for_fprop(gate_up, settings.options)
+        down = fp8.for_fprop(down, settings.options)
+        out, h = fused.experts(x, gate_up, down, order, True, *rest)
+        ctx.save_for_backward(h, *tensors[:-4], gate_up.scale, gate_up.zero, down.scale, down.zero)
         ctx.constants = constants
         return out
 

@@ -15,7 +15,7 @@ from moe_gemm.autograd.common import (
     packed_rows,
 )
 from moe_gemm.kernels.contract import is_column_major
-from moe_gemm.operators import products
+from moe_gemm.operators import fp8, products
 from moe_gemm.operators.library import Options, Weight, already_checked
 from moe_gemm.operators.replay import by_value, replayed
 
@@ -75,9 +75,11 @@ class _Gemm(torch.autograd.Function):
         options: Options,
         main_grad: MainGrad | None,
     ) -> Tensor:
-        ctx.save_for_backward(x if data.requires_grad else None, data, scale, zero, sizes)
-        ctx.constants = _Settings(packing, transposed, already_checked(options)), main_grad
         weight = Weight(data, scale, zero, packing)
+        if not transposed:  # with the scales that this finds, dgrad reads the weight only once
+            weight = fp8.for_fprop(weight, options)
+        ctx.save_for_backward(x if data.requires_grad else None, data, weight.scale, zero, sizes)
+        ctx.constants = _Settings(packing, transposed, already_checked(options)), main_grad
         return products.gemm(x, x_scale, weight, sizes, bias, transposed, options)
 
     @staticmethod

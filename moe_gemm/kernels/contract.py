@@ -18,12 +18,20 @@ MAX_GROUPS = 16384
 MAX_DIMENSION = 2**31 - 1024  # rows and features are counted in int32, addresses in int64
 DOT_SPAN = 64  # features per column of ActivateBackward.dots
 FP8_ROW_ALIGNMENT = 128  # of each group in an FP8 Wgrad
+LEAST_PEAK = 1e-12  # that an FP8 scale is made from
 VECTOR_BYTES = 16  # the widest load, and the alignment that it needs
 
 
 def is_column_major(matrices: Tensor) -> bool:
     """Whether this is the `.mT` view of row-major matrices."""
     return matrices.stride(-2) == 1 and matrices.stride(-1) != 1
+
+
+def has_aligned_rows(t: Tensor) -> bool:
+    """Whether each row is contiguous, and starts and ends on a vector's boundary."""
+    strides = [stride for size, stride in zip(t.shape[:-1], t.stride(), strict=False) if size > 1]
+    offsets = t.data_ptr(), *(step * t.itemsize for step in (t.shape[-1], *strides))
+    return t.stride(-1) == 1 and not any(offset % VECTOR_BYTES for offset in offsets)
 
 
 class Scattered(NamedTuple):
@@ -144,7 +152,7 @@ class GroupSum(NamedTuple):
 class Route(NamedTuple):
     """A stable sort of the `T * k` slots by expert. Dropped slots (-1 or G) sort last.
 
-    `token` may be cut short, to M rows. A slot that is not dropped and has no row is then an error.
+    `token` may be cut short, to M rows or none. A kept slot with no row is then an error.
     """
 
     ids: Tensor  # [T,k] int32 or int64
@@ -210,11 +218,11 @@ class RouterGrad(NamedTuple):
 
 
 class QuantizeRows(NamedTuple):
-    """FP8 with one scale a row: its largest magnitude (from 1e-12 to `limit`) over FP8's largest.
+    """FP8 with one scale a row: its largest magnitude (LEAST_PEAK to `limit`) over FP8's largest.
 
     A NaN or Inf in a row makes its scale non-finite, so that it shows in every product. With
-    `fold`, a row of group g is first multiplied by `fold[g]`. With `sizes`, rows in no group may be
-    skipped.
+    `fold`, a row of group g is first multiplied by `fold[g]`, and the floor is LEAST_PEAK squared.
+    With `sizes`, rows in no group may be skipped.
     """
 
     x: Tensor  # [M,K], or [T,K] with `gather`
@@ -262,10 +270,14 @@ def epilogue_alone(epilogue: Activate | ActivateBackward, out: Tensor) -> Pointw
 
 
 class Transpose(NamedTuple):
-    """A copy between two layouts whose unit strides are on different dimensions."""
+    """A copy between two layouts, whose unit strides may be on different dimensions.
 
-    x: Tensor  # [G,A,B] uint8
-    out: Tensor  # [G,A,B] uint8
+    With `scale`, it rounds `x / scale` to FP8, as `QuantizeRows` did when it found that scale.
+    """
+
+    x: Tensor  # [G,A,B] uint8, or floating with `scale`
+    out: Tensor  # [G,A,B] uint8, or FP8 with `scale`
+    scale: Tensor | None = None  # [G,B] fp32
 
 
 Problem = (

@@ -14,6 +14,7 @@ from moe_gemm.kernels import int4
 from moe_gemm.kernels.contract import (
     DOT_SPAN,
     FP8_ROW_ALIGNMENT,
+    LEAST_PEAK,
     Activate,
     ActivateBackward,
     Address,
@@ -34,8 +35,6 @@ from moe_gemm.kernels.contract import (
     epilogue_alone,
 )
 from moe_gemm.kernels.sizes import group_rows
-
-_SMALLEST_MAGNITUDE = 1e-12
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -229,20 +228,26 @@ def _router_grad(p: RouterGrad) -> None:
     p.out.copy_(p.dots.sum(1)[p.row].masked_fill_(p.row < 0, 0))
 
 
-def _quantize(x: Tensor, dim: int, dtype: torch.dtype, limit: Tensor | None) -> tuple[Tensor, ...]:
+def _encode(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max
+    return (x / scale).clamp_(-largest, largest).to(dtype)
+
+
+def _quantize(
+    x: Tensor, dim: int, dtype: torch.dtype, limit: Tensor | None = None, least: float = LEAST_PEAK
+) -> tuple[Tensor, ...]:
     magnitude = x.abs().amax(dim, keepdim=True)
     if limit is not None:
         magnitude = magnitude.minimum(limit.reshape(())).where(magnitude.isfinite(), magnitude)
-    scale = magnitude.clamp(min=_SMALLEST_MAGNITUDE) / largest
-    return (x / scale).clamp_(-largest, largest).to(dtype), scale.squeeze(dim)
+    scale = magnitude.clamp(min=least) / torch.finfo(dtype).max
+    return _encode(x, scale, dtype), scale.squeeze(dim)
 
 
 def _quantize_rows(p: QuantizeRows) -> None:
     for group, rows in enumerate(group_rows(p.sizes, p.out.shape[0], p.slab)):
         x = _take(p.x, p.gather, rows).float()
-        folded = x if p.fold is None else x * p.fold[group]
-        p.out[rows], p.scale[rows] = _quantize(folded, 1, p.out.dtype, p.limit)
+        x, least = (x, LEAST_PEAK) if p.fold is None else (x * p.fold[group], LEAST_PEAK**2)
+        p.out[rows], p.scale[rows] = _quantize(x, 1, p.out.dtype, p.limit, least)
 
 
 def _quantize_columns(p: QuantizeColumns) -> None:
@@ -252,7 +257,7 @@ def _quantize_columns(p: QuantizeColumns) -> None:
         x = _take(p.x, p.gather, rows).float()
         padded = len(x) + -len(x) % FP8_ROW_ALIGNMENT
         x = F.pad(x, (0, 0, 0, max(padded - len(x), 1)))  # an empty group needs a scale too
-        values, p.scale[group] = _quantize(x, 0, p.out.dtype, None)
+        values, p.scale[group] = _quantize(x, 0, p.out.dtype)
         p.out[start : start + rows.stop - rows.start] = values[: rows.stop - rows.start]
         p.out[start + rows.stop - rows.start : start + padded].zero_()
         start += padded
@@ -261,7 +266,7 @@ def _quantize_columns(p: QuantizeColumns) -> None:
 
 
 def _transpose(p: Transpose) -> None:
-    p.out.copy_(p.x)
+    p.out.copy_(p.x if p.scale is None else _encode(p.x.float(), p.scale[:, None], p.out.dtype))
 
 
 _SOLVERS: dict[type, Callable[[Any], None]] = {

@@ -12,6 +12,7 @@ from moe_gemm.kernels.contract import (
     QuantizeRows,
     Transpose,
     Wgrad,
+    is_column_major,
 )
 from moe_gemm.operators.library import Options, Weight, operator
 from moe_gemm.operators.recording import run
@@ -55,38 +56,61 @@ def quantize_rows(x: Tensor, limit: Tensor | None, backend: str | None) -> tuple
     return data, scale
 
 
-def _quantize_weight(weight: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
+def _new_weight(weight: Tensor, *unused: object) -> tuple[Tensor, Tensor]:
+    """Each kernel has its layout. Only the first K elements of a row count."""
     groups, n, k = weight.shape
-    dtype, scale = fp8_dtype(weight.device), weight.new_empty(groups, n, dtype=torch.float32)
-    if weight.stride(1) == 1 and weight.stride(2) != 1:
-        padded = _round_up(k, FP8_ROW_ALIGNMENT)
-        data = weight.new_empty(n, groups, padded, dtype=dtype)
+    shape = groups, n, _round_up(k, _ROW_BYTES)
+    if is_column_major(weight):
+        shape = n, groups, _round_up(k, FP8_ROW_ALIGNMENT)
+    data = weight.new_empty(shape, dtype=fp8_dtype(weight.device))
+    return data, weight.new_empty(groups, n, dtype=torch.float32)
+
+
+@operator(_new_weight)
+def quantize_weight(weight: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
+    """`[G,N,K]` as padded FP8 rows, and their scales."""
+    data, scale = _new_weight(weight)
+    if is_column_major(weight):
         run(QuantizeColumns(weight.mT.flatten(0, 1), None, data.flatten(1).T, scale), backend)
-        return data.transpose(0, 1)[..., :k], scale
-    data = _empty_rows(weight, groups * n, k, dtype)
-    run(QuantizeRows(weight.flatten(0, 1), data, scale.flatten()), backend)
-    return data.unflatten(0, (groups, n)), scale
+    else:
+        rows = data.flatten(0, 1)[:, : weight.shape[2]]
+        run(QuantizeRows(weight.flatten(0, 1), rows, scale.flatten()), backend)
+    return data, scale
 
 
-def _transposed_copy(data: Tensor, backend: str | None) -> Tensor:
-    groups, n, k = data.shape
-    if data.stride(1) == 1:
+def for_fprop(weight: Weight, options: Options) -> Weight:
+    """The weight in FP8, if the options ask for that and it is not quantized yet."""
+    if not options.fp8 or weight.data.dtype.itemsize == 1:
+        return weight
+    data, scale = quantize_weight(weight.data, options.backend)
+    data = data.transpose(0, 1) if is_column_major(weight.data) else data
+    return Weight(data[..., : weight.in_features], scale)
+
+
+def _for_dgrad(weight: Weight, backend: str | None) -> Tensor:
+    """The transpose in FP8. A wider weight that has scales is rounded as its fprop rounded it."""
+    data, (groups, n, k) = weight.data, weight.data.shape
+    is_fp8 = data.dtype.itemsize == 1
+    if is_fp8 and data.stride(1) == 1:
         return data.mT
-    copy = _empty_rows(data, groups * k, n, data.dtype).unflatten(0, (groups, k))
-    run(Transpose(data.mT.view(torch.uint8), copy.view(torch.uint8)), backend)
+    dtype = data.dtype if is_fp8 else fp8_dtype(data.device)
+    copy = _empty_rows(data, groups * k, n, dtype).unflatten(0, (groups, k))
+    if is_fp8:
+        run(Transpose(data.mT.view(torch.uint8), copy.view(torch.uint8)), backend)
+    else:
+        run(Transpose(data.mT, copy, weight.scale), backend)
     return copy
 
 
-def quantize_gemm(p: Gemm, weight: Weight, transposed: bool, backend: str | None) -> Gemm:
+def quantize_gemm(p: Gemm, weight: Weight, transposed: bool, options: Options) -> Gemm:
     """The FP8 form of a product whose `weight` field is already transposed if it should be."""
-    fold = None
-    if weight.scale is None:
-        data, scale = _quantize_weight(p.weight, backend)
-        p = p._replace(weight=data, weight_scale=scale)
-    elif transposed:  # the stored scales lie along the reduction, so they move into the rows
-        fold, p = weight.scale, p._replace(weight=_transposed_copy(weight.data, backend))
+    fold, backend = None, options.backend
+    if transposed and weight.scale is not None:
+        # The scales lie along the reduction, so they move into the rows.
+        fold, p = weight.scale, p._replace(weight=_for_dgrad(weight, backend))
     else:
-        p = p._replace(weight_scale=weight.scale)
+        data, scale, _, _ = for_fprop(Weight(p.weight, weight.scale), options)
+        p = p._replace(weight=data, weight_scale=scale)
     if p.x_scale is not None:
         return p
     # A token is quantized once and gathered as FP8, unless its values depend on the expert.

@@ -14,7 +14,10 @@ from moe_gemm.operators.replay import by_value, is_intercepted, replayed
 
 
 class Weight(NamedTuple):
-    """`[G,N,K]` in any format: FP8 has a scale, and INT4 a scale, a zero and a packing."""
+    """`[G,N,K]` in any format: FP8 has a scale, and INT4 a scale, a zero and a packing.
+
+    In FP8 training, the backward's wider weight has the scale that the forward found for it.
+    """
 
     data: Tensor
     scale: Tensor | None = None

@@ -45,7 +45,7 @@ def gemm_problem(
     if scale is not None and zero is not None:
         return problem._replace(int4=Int4(scale, zero, packing[0], bool(packing[1]), transposed))
     problem = problem._replace(x_scale=x_scale, fast_accum=options.fast_accum)
-    return fp8.quantize_gemm(problem, weight, transposed, options.backend)
+    return fp8.quantize_gemm(problem, weight, transposed, options)
 
 
 def new_product(

@@ -1,5 +1,8 @@
 """Frozen FP8 weights and FP8 training."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 
@@ -117,6 +120,29 @@ def test_zeros_tiny_values_and_outliers(backend, format):
     formats.check_within(case, 2 * FP8_PRODUCT)
     dy[5:9] *= 1e-24  # below the smallest scale
     assert all(tensor.isfinite().all() for tensor in case.run().values())
+
+
+@every_format
+def test_tiny_gradients_through_small_weights(backend, format):
+    dtype = machine.dtypes(backend)[-1] if machine.interpreted(backend) else torch.bfloat16
+    case = cases.build("stacked", dtype, [5, 4], 128, 128, make=inputs.normal, backend=backend)
+    x, weight, dy = case.tensors["x"].requires_grad_(), case.tensors["weight"] / 64, case.dy
+    options = {"precision": "fp8"} if format == "fp8 training" else {}
+    weight = weight if options else moe_gemm.quantize(weight, "fp8")
+    y = moe_gemm.grouped_linear(x, weight, [5, 4], backend=backend, **options)
+    usual, tiny = (torch.autograd.grad(y, x, dy * s, retain_graph=True)[0] for s in (1, 2.0**-44))
+    checks.assert_equal(tiny * 2.0**44, usual)
+
+
+@pytest.mark.parametrize("entry", ["stacked", "moe_experts"])
+def test_dgrad_differentiates_the_weights_that_the_forward_used(backend, half, entry):
+    trained, frozen = (
+        formats.build(entry, format, half, [9, 0, 20], 48, 80, make=inputs.normal, backend=backend)
+        for format in ("fp8 training", "full")
+    )
+    frozen = replace(frozen, routing=trained.routing, tensors=trained.tensors, dy=trained.dy)
+    frozen = frozen.with_quantized(partial(moe_gemm.quantize, format="fp8"))
+    checks.assert_equal(trained.run()["x.grad"], frozen.run()["x.grad"])
 
 
 def test_a_weight_row_of_zeros(backend, half):

@@ -174,6 +174,11 @@ class Maker(NamedTuple):
         x = self.indices(0, 256, self.groups, self.n, self.k, dtype=torch.uint8)
         return c.Transpose(x, self.blank(self.groups, self.k, self.n, dtype=torch.uint8).mT)
 
+    def transpose_to_fp8(self):
+        """Some values are too large for their scale."""
+        x, scale = self.random(self.groups, self.k, self.n).mT, self.floats(self.groups, self.k)
+        return c.Transpose(x, self.blank(*x.shape, dtype=self.fp8), scale / 256)
+
 
 PRODUCTS = {
     "fprop": lambda m: m.gemm(),
@@ -211,6 +216,7 @@ OTHERS = {
     "activate": lambda m: m.pointwise(backward=False),
     "activate_backward": lambda m: m.pointwise(backward=True),
     "transpose": lambda m: m.transpose(),
+    "transpose_to_fp8": lambda m: m.transpose_to_fp8(),
 }
 FAMILIES = PRODUCTS | OTHERS
 
@@ -231,13 +237,13 @@ def tensors(problem):
             yield from tensors(value)
 
 
-def assert_matches_reference(run, problem):
+def assert_matches_reference(run, problem, tolerance32=1e-4):
     """Compares every tensor, so that a changed input or a stray write shows too."""
     expected = copied(problem)
     reference.plan(expected).run(expected)
     run(problem)
     for (name, got), (_, wanted) in zip(tensors(problem), tensors(expected), strict=True):
-        tolerance = {2: 2 * torch.finfo(torch.bfloat16).eps, 4: 1e-4}.get(got.itemsize, 0)
+        tolerance = {2: 2 * torch.finfo(torch.bfloat16).eps, 4: tolerance32}.get(got.itemsize, 0)
         if name == "dots":  # the reference rounds the product first
             tolerance = 0.02
         if not got.is_floating_point():

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from moe_gemm.kernels.contract import Activate, ActivateBackward, Gemm, Wgrad
+from moe_gemm.kernels.contract import Activate, ActivateBackward, Gemm, Wgrad, has_aligned_rows
 from moe_gemm.kernels.cutlass.variant import Work
 
 FP8 = torch.float8_e4m3fn
@@ -85,13 +85,7 @@ def _with_epilogue(work: Work, epilogue: Activate | ActivateBackward) -> Work:
 
 def _misfit(matrices: dict[str, Tensor], vectors: dict[str, Tensor | None]) -> str | None:
     for name, t in matrices.items():
-        strides = [
-            stride * t.itemsize
-            for size, stride in zip(t.shape, t.stride(), strict=True)
-            if size > 1
-        ]
-        row_bytes = t.shape[-1] * t.itemsize
-        if t.stride(-1) != 1 or any(n % 16 for n in (t.data_ptr(), row_bytes, *strides[:-1])):
+        if not has_aligned_rows(t):
             return (
                 "TMA needs contiguous rows whose starts and lengths are multiples of 16 bytes, "
                 f"and {name} has shape {tuple(t.shape)}, strides {t.stride()} "

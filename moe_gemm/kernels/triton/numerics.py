@@ -52,3 +52,12 @@ def encode_fp8(value, FNUZ: tl.constexpr):
     else:
         code = tl.where(bits > 0x7F800000, 0x7F, code | sign)
     return code.to(tl.uint8)
+
+
+@triton.jit
+def scaled_fp8(value, scale, inverse, DTYPE: tl.constexpr, FNUZ: tl.constexpr):
+    """`value / scale` in FP8, or as its byte."""
+    # One Newton step rounds as a division does, at a fraction of its cost.
+    quotient = value * inverse
+    quotient = tl.fma(tl.fma(-quotient, scale, value), inverse, quotient)
+    return encode_fp8(quotient, FNUZ) if DTYPE == tl.uint8 else quotient.to(DTYPE)

@@ -4,7 +4,13 @@ import torch
 import triton
 import triton.language as tl
 
-from moe_gemm.kernels.contract import FP8_ROW_ALIGNMENT, Launch, QuantizeColumns, QuantizeRows
+from moe_gemm.kernels.contract import (
+    FP8_ROW_ALIGNMENT,
+    LEAST_PEAK,
+    Launch,
+    QuantizeColumns,
+    QuantizeRows,
+)
 from moe_gemm.kernels.triton.launch import Kernel, Pointer, Scalar
 from moe_gemm.kernels.triton.matrix import (
     Window,
@@ -15,7 +21,7 @@ from moe_gemm.kernels.triton.matrix import (
     source_rows,
     store,
 )
-from moe_gemm.kernels.triton.numerics import encode_fp8, magnitude
+from moe_gemm.kernels.triton.numerics import magnitude, scaled_fp8
 from moe_gemm.kernels.triton.schedule import (
     TABLE,
     Schedule,
@@ -26,6 +32,7 @@ from moe_gemm.kernels.triton.schedule import (
 )
 from moe_gemm.kernels.triton.target import Target
 
+_LEAST = tl.constexpr(LEAST_PEAK)
 _HEIGHT = tl.constexpr(16)  # of the tiles that tell a row its group
 _TILE_ROWS = tl.constexpr(FP8_ROW_ALIGNMENT)  # so a group's first tile locates its padded start
 # Columns. On AMD, a release covers only its own wave's atomics, so a strip must fit in one wave.
@@ -107,16 +114,8 @@ def plan_columns(problem: QuantizeColumns, target: Target) -> Launch:
 
 
 @triton.jit
-def _scale(peak, FNUZ: tl.constexpr):
-    return tl.div_rn(tl.where(peak < 1e-12, 1e-12, peak), 240.0 if FNUZ else 448.0)
-
-
-@triton.jit
-def _encode(value, scale, inverse, DTYPE: tl.constexpr, FNUZ: tl.constexpr):
-    # One Newton step rounds as a division does, at a fraction of its cost.
-    quotient = value * inverse
-    quotient = tl.fma(tl.fma(-quotient, scale, value), inverse, quotient)
-    return encode_fp8(quotient, FNUZ) if DTYPE == tl.uint8 else quotient.to(DTYPE)
+def _scale(peak, FNUZ: tl.constexpr, LEAST: tl.constexpr = _LEAST):
+    return tl.div_rn(tl.where(peak < LEAST, LEAST, peak), 240.0 if FNUZ else 448.0)
 
 
 @triton.jit
@@ -155,8 +154,8 @@ def _quantize_rows(
     peak = tl.max(peaks, 1).to(tl.float32, bitcast=True)
     if limit is not None:
         peak = tl.where(peak < float("inf"), tl.minimum(peak, tl.load(limit).to(tl.float32)), peak)
-        peak = tl.where(peak < 1e-12, 1e-12, peak)
-    row_scale = _scale(peak, FNUZ)
+        peak = tl.where(peak < _LEAST, _LEAST, peak)
+    row_scale = _scale(peak, FNUZ, _LEAST if fold is None else _LEAST * _LEAST)
     own = start + tl.arange(0, ROWS)
     tl.store(scale + own.to(tl.int64) * scale_stride, row_scale, own < end)
     row_scale, inverse = row_scale[:, None], tl.div_rn(1.0, row_scale)[:, None]
@@ -165,7 +164,7 @@ def _quantize_rows(
         block = _folded(window, rows, fold, fold_layout, group, column, STEP)
         if limit is not None:
             block = tl.minimum(tl.maximum(block, -peak[:, None]), peak[:, None])
-        codes = _encode(block, row_scale, inverse, out.dtype.element_ty, FNUZ)
+        codes = scaled_fp8(block, row_scale, inverse, out.dtype.element_ty, FNUZ)
         store(Window(out, out_layout, 0, start, end, None), 0, column, codes)
 
 
@@ -220,5 +219,5 @@ def _quantize_columns(
         scales, inverse = scales[None, :], tl.div_rn(1.0, scales)[None, :]
         padded_end = tl.minimum((first_tile + tiles) * _TILE_ROWS, out_layout.rows)
         padded = Window(out, out_layout, 0, first_tile * _TILE_ROWS, padded_end, None)
-        codes = _encode(block.to(tl.float32), scales, inverse, out.dtype.element_ty, FNUZ)
+        codes = scaled_fp8(block.to(tl.float32), scales, inverse, out.dtype.element_ty, FNUZ)
         store(padded, row, column, codes)
