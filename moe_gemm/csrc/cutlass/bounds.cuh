@@ -19,10 +19,13 @@ INLINE void zero_tail(Params const& p) {
 }
 
 // An assertion is a function call, and ptxas serialises every WGMMA of a kernel that has one. So the
-// product only clamps, and this one warp runs beside it when the sizes have not been checked before.
+// product only clamps, and this one warp follows it when the sizes have not been checked before.
+// It starts once the product has begun, and outlasts it: later work waits for this kernel alone.
 extern "C" __global__ void moe_check_sizes(__grid_constant__ Params const p) {
   admit_next_kernel();
-  if (p.grouped_rows() >= 0 || lane() > 0) return;
+  bool const good = p.grouped_rows() >= 0;
+  await_previous_kernel();
+  if (good || lane() > 0) return;
   __assertfail(p.slab ? "valid_rows must lie between 0 and the rows of a slab"
                       : "group_sizes must be row counts: none negative, and their sum at most the number of rows "
                         "(pass cumulative ends as offsets=)",

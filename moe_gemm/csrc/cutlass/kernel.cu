@@ -60,8 +60,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) CLUSTER KERNEL_NAME(__
     if (kGathered != Operand::a) cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(&p.a));
     if (kGathered != Operand::b) cute::prefetch_tma_descriptor(reinterpret_cast<cute::TmaDescriptor const*>(&p.b));
   }
-  // The launch overlaps the kernel before. If that is the check, all earlier work is done already.
-  if (!p.follows_check) await_previous_kernel();
+  await_previous_kernel();  // which the launch overlaps
   if constexpr (kWgrad) RaggedReduction::sort(p);
   if constexpr (kCluster > 1) cute::cluster_sync();
   else __syncthreads();
@@ -75,7 +74,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) CLUSTER KERNEL_NAME(__
       if constexpr (!kWgrad) zero_tail(p);
     } else {
       schedule_and_load(p);
-      if (p.follows_check) await_previous_kernel();
       admit_next_kernel();
     }
   } else {

@@ -47,7 +47,6 @@ struct Params {
   int m, n, k;  // n only in a wgrad, k only in a gemm
   int band;  // the most column tiles that run side by side
   bool wide_sizes, accumulate;
-  bool follows_check;  // moe_check_sizes was launched just before
   bool streams_weights;  // they replace each other in L2, and leave the rest of it alone
   int zeroed_bytes;  // of each row of out that belongs to no group
   float alpha, limit, up_offset;
@@ -61,7 +60,7 @@ struct Params {
                       : __ldg(static_cast<int const*>(sizes) + group);
   }
 
-  // Clamped, so that bad sizes stay in bounds until the assertion stops the kernel.
+  // Clamped, so that bad sizes stay in bounds until the assertion stops the GPU.
   INLINE uint32_t size(int group) const {
     int64_t const raw = raw_size(group), most = slab ? slab : tokens;
     return raw < 0 ? 0 : raw < most ? raw : most;

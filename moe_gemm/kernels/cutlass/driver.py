@@ -20,7 +20,7 @@ SHARED_BYTES = 227 * 1024
 # Params in csrc/cutlass/params.cuh: what changes with each call, then what a plan fixes.
 _MAPS, _POINTERS = 5, 13
 _SCRATCH = struct.Struct("q")  # a gemm's tile counter, or the address of a wgrad's partials
-CONSTANTS = struct.Struct("q4I7i4?i3fi4x")
+CONSTANTS = struct.Struct("q4I7i3?i3fi4x")
 _SCRATCH_OFFSET = 128 * _MAPS + 8 * _POINTERS
 _PARAMS_BYTES = _SCRATCH_OFFSET + _SCRATCH.size + CONSTANTS.size
 _COUNTERS = 16384  # in tickets.cuh
@@ -131,11 +131,11 @@ class Kernel:
         if counted or partials:
             _SCRATCH.pack_into(_thread.params, _SCRATCH_OFFSET, partials or self._counter(stream))
         check, product, add_parts = _configurations(blocks, self._threads, stream)
-        if check_sizes:
-            _checked(cu.cuLaunchKernelEx(check, self._check, _thread.address, 0))
         _checked(cu.cuLaunchKernelEx(product, self._product, _thread.address, 0))
         if partials:
             _checked(cu.cuLaunchKernelEx(add_parts, self._add_parts, _thread.address, 0))
+        if check_sizes:  # last, so that the product does not wait for this launch
+            _checked(cu.cuLaunchKernelEx(check, self._check, _thread.address, 0))
 
     def _counter(self, stream: int) -> int:
         """A tile counter that no launch beside this one uses, or 0 when all are taken."""
@@ -168,6 +168,9 @@ def _load_once(work: Work, tile: Tile, device: int) -> Kernel | str:
 
 @functools.lru_cache(maxsize=1024)
 def _configurations(blocks: int, threads: int, stream: int) -> tuple[Any, Any, Any]:
+    overlap = cu.CUlaunchAttribute()
+    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
     check, product, add_parts = cu.CUlaunchConfig(), cu.CUlaunchConfig(), cu.CUlaunchConfig()
     for config, grid, block in (
         (check, 1, 32),
@@ -177,10 +180,6 @@ def _configurations(blocks: int, threads: int, stream: int) -> tuple[Any, Any, A
         config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = block, 1, 1
         config.hStream = cu.CUstream(stream)
-    overlap = cu.CUlaunchAttribute()
-    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
-    for config in product, add_parts:
         config.attrs, config.numAttrs = [overlap], 1
     product.sharedMemBytes = SHARED_BYTES
     return check, product, add_parts

@@ -133,7 +133,6 @@ def _constants(
         choice.band,
         p.sizes is not None and p.sizes.itemsize == 8,
         accumulate,
-        p.sizes is not None and p.check_sizes,
         choice.streams,
         zeroed_bytes,
         f.alpha,
