@@ -86,12 +86,16 @@ struct RaggedRows {
 // wgrad: groups have ragged reductions, so tiles differ in cost. They are dealt out longest first,
 // back and forth: that evens out the totals, and keeps the blocks in step.
 struct RaggedReduction {
-  int known_group = 0;
-  int64_t known_start = 0;
+  uint32_t run_start = 0;  // the first token of this lane's run of groups
   Pieces pieces;
 
   INLINE explicit RaggedReduction(Params const& p)
-      : pieces(p, longest_part(p, column_tiles(p.n) * row_tiles(p), Tickets::clusters())) {}
+      : pieces(p, longest_part(p, column_tiles(p.n) * row_tiles(p), Tickets::clusters())) {
+    for (int first = 0; first + 32 < p.groups; first += 32) {
+      uint32_t const rows = rows_from(p, first, p.groups);
+      if (first >> run_shift(p) < lane()) run_start += rows;
+    }
+  }
 
   // For the whole thread block, before its first barrier.
   static INLINE void sort(Params const& p) {
@@ -107,17 +111,21 @@ struct RaggedReduction {
     }
   }
 
-  INLINE int start_of(Params const& p, int group) {
+  // A run is a multiple of 32 groups, and there are at most 32 runs.
+  static INLINE int run_shift(Params const& p) { return 27 - __clz(max(p.groups - 1, 1023)); }
+
+  // Only bad sizes can make these sums wrap, and the start stays in bounds even then.
+  static INLINE uint32_t rows_from(Params const& p, int first, int end) {
+    return __reduce_add_sync(kAllLanes, first + lane() < end ? p.size(first + lane()) : 0);
+  }
+
+  INLINE int start_of(Params const& p, int group) const {
     if (p.slab) return group * p.slab;
-    if (group != known_group) {
-      int64_t between = 0;
-#pragma unroll 2
-      for (int g = min(group, known_group) + lane(); g < max(group, known_group); g += 32) between += p.size(g);
-      between = warp_sum(between);
-      known_start += group > known_group ? between : -between;
-      known_group = group;
-    }
-    return known_start < p.tokens ? known_start : p.tokens;
+    int const run = group >> run_shift(p);
+    uint32_t start = __shfl_sync(kAllLanes, run_start, run);
+    CUTE_NO_UNROLL
+    for (int first = run << run_shift(p); first < group; first += 32) start += rows_from(p, first, group);
+    return min(start, uint32_t(p.tokens));
   }
 
   INLINE void close(Params const& p, Tickets const&) const { pieces.close(p); }

@@ -50,8 +50,8 @@ struct Affine {
         CUTE_UNROLL
         for (int i = 0; i < 4 * kOwnBlocks; ++i) {
           float& value = d[i / 4][4 * j + i % 4];
-          float const shift = kScalesAddBias && p.bias ? float(bias[i / 4][i % 4 / 2]) : -0.f;
-          value = fmaf(value * row_scale[i / 4][i % 4 / 2], i % 2 ? scale.y : scale.x, shift);
+          value = value * row_scale[i / 4][i % 4 / 2] * (i % 2 ? scale.y : scale.x);
+          if constexpr (kScalesAddBias) value += p.bias ? float(bias[i / 4][i % 4 / 2]) : -0.f;
         }
       }
     }

@@ -14,8 +14,10 @@ _LAUNCH_CYCLES = 8000
 _INT4_DECODE_CYCLES = 100  # of a 64 x 64 block
 _INT4_STEP_CYCLES = 160  # that each block waits at the end of a step
 _STEP_CYCLES = 400  # the least, however little a step holds
+_TILE_CYCLES = 2500  # likewise for a tile: finding it takes about that long
 _PINGPONG_WGRAD_CYCLES = 1000  # lost on each tile
 _SPLIT_CYCLES = 2000  # likewise
+_STRADDLING_READS = 1.3  # when rows start within a line of L2
 _LONE_TILE_SLOWDOWN = 1.35  # in ping-pong, whose second warpgroup then idles
 _EPILOGUE_CYCLES = {
     "store": 900,
@@ -166,6 +168,8 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
     most_parts = _most_parts(work, shape, tile, sms)
     a, b = 128 * _weight_share(work) * tile.rows, 128 * max(width, tile.box)  # bytes in a step
     read = a / (1 + (tile.shared == "a")) + b / (1 + (tile.shared == "b"))
+    if (shape.m if work.transposed_a else shape.other) % depth:
+        read *= _STRADDLING_READS
     step = max(
         tile.rows * width / 32,
         read * (1 if most_parts else min(1, tiles / clusters)) / _L2_BYTES_PER_CYCLE,
@@ -183,6 +187,7 @@ def cycles(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
     if tile.split > 1:
         epilogue += _SPLIT_CYCLES
     each = max(mainloop, epilogue) if tile.pingpong else mainloop + epilogue
+    each = max(each, _TILE_CYCLES)
 
     waves = max(1, tiles / clusters + 0.5) if ragged else _ceil_div(int(tiles), clusters)
     for parts in range(2, 1 + min(_MOST_PARTS, most_parts // groups)):
