@@ -135,12 +135,14 @@ def test_tiny_gradients_through_small_weights(backend, format):
 
 
 @pytest.mark.parametrize("entry", ["stacked", "moe_experts"])
-def test_dgrad_differentiates_the_weights_that_the_forward_used(backend, half, entry):
+def test_dgrad_differentiates_the_weights_that_the_forward_used(backend, half, entry, monkeypatch):
     trained, frozen = (
         formats.build(entry, format, half, [9, 0, 20], 48, 80, make=inputs.normal, backend=backend)
         for format in ("fp8 training", "full")
     )
     frozen = replace(frozen, routing=trained.routing, tensors=trained.tensors, dy=trained.dy)
+    # The reference's scales may differ from a GPU's in their last bit.
+    monkeypatch.setenv("MOE_GEMM_BACKEND", backend)
     frozen = frozen.with_quantized(partial(moe_gemm.quantize, format="fp8"))
     checks.assert_equal(trained.run()["x.grad"], frozen.run()["x.grad"])
 

@@ -9,8 +9,7 @@ from moe_gemm.kernels.triton.matrix import Window, by_pointer, element, is_align
 from moe_gemm.kernels.triton.numerics import narrow
 from moe_gemm.kernels.triton.target import Target
 
-_TOKENS = tl.constexpr(2)
-_COLUMNS = tl.constexpr(512)
+_COLUMNS = tl.constexpr(256)
 _SLOTS = tl.constexpr(64)
 
 
@@ -19,15 +18,19 @@ def plan_combine(problem: Combine, target: Target) -> Launch:
     y, out = by_pointer(problem.y, hints), by_pointer(problem.out, hints)
     weights = by_pointer(problem.weights, hints=False)
     tokens, width = problem.out.shape
+    # Tokens and slots at a time: enough loads in flight, without compiling for each top_k.
+    height, slots = (8, 1) if problem.row.shape[1] == 1 else (4, 4)
     kernel = Kernel(
         _combine,
         target,
-        triton.cdiv(tokens, _TOKENS.value) * triton.cdiv(width, _COLUMNS.value),
+        triton.cdiv(tokens, height) * triton.cdiv(width, _COLUMNS.value),
         (y.memory, problem.row, weights.memory, out.memory),
         y_layout=y.layout,
         weights_layout=weights.layout,
         out_layout=out.layout,
         top_k=problem.row.shape[1],
+        TOKENS=height,
+        SLOTS=slots,
     )
     return Launch(lambda p: kernel(p.y, p.row, p.weights, p.out), "sum over each token's rows")
 
@@ -46,15 +49,17 @@ def plan_router_grad(problem: RouterGrad, target: Target) -> Launch:
 
 
 @triton.jit
-def _combine(y, row, weights, out, y_layout, weights_layout, out_layout, top_k):
-    UNROLL: tl.constexpr = 4  # keeps enough loads in flight without compiling for each top_k
+def _combine(
+    y, row, weights, out, y_layout, weights_layout, out_layout, top_k,
+    TOKENS: tl.constexpr, SLOTS: tl.constexpr,
+):  # fmt: skip
     blocks = tl.cdiv(out_layout.columns, _COLUMNS)
-    first, column = tl.program_id(0) // blocks * _TOKENS, tl.program_id(0) % blocks * _COLUMNS
-    token = first + tl.arange(0, _TOKENS)
+    first, column = tl.program_id(0) // blocks * TOKENS, tl.program_id(0) % blocks * _COLUMNS
+    token = first + tl.arange(0, TOKENS)
     columns = column + tl.arange(0, _COLUMNS)[None, :]
-    total = tl.zeros([_TOKENS, _COLUMNS], tl.float32)
-    for done in range(0, top_k, UNROLL):
-        for i in tl.static_range(UNROLL):
+    total = tl.zeros([TOKENS, _COLUMNS], tl.float32)
+    for done in range(0, top_k, SLOTS):
+        for i in tl.static_range(SLOTS):
             inside = token < tl.where(done + i < top_k, out_layout.rows, 0)
             source = tl.load(row + token * top_k + done + i, inside, other=-1)
             wanted = (source >= 0)[:, None] & (columns < y_layout.columns)

@@ -56,8 +56,13 @@ def encode_fp8(value, FNUZ: tl.constexpr):
 
 @triton.jit
 def scaled_fp8(value, scale, inverse, DTYPE: tl.constexpr, FNUZ: tl.constexpr):
-    """`value / scale` in FP8, or as its byte."""
+    """`value / scale` in FP8, or as its byte. It saturates."""
     # One Newton step rounds as a division does, at a fraction of its cost.
     quotient = value * inverse
     quotient = tl.fma(tl.fma(-quotient, scale, value), inverse, quotient)
-    return encode_fp8(quotient, FNUZ) if DTYPE == tl.uint8 else quotient.to(DTYPE)
+    if DTYPE == tl.uint8:
+        LARGEST: tl.constexpr = 240.0 if FNUZ else 448.0
+        codes = encode_fp8(tl.clamp(quotient, -LARGEST, LARGEST, tl.PropagateNan.ALL), FNUZ)
+    else:
+        codes = quotient.to(DTYPE)
+    return codes

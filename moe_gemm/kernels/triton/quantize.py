@@ -39,8 +39,10 @@ _TILE_ROWS = tl.constexpr(FP8_ROW_ALIGNMENT)  # so a group's first tile locates 
 _STRIP = tl.constexpr(64)
 
 
-def _row_block(width: int) -> tuple[int, int, int]:
+def _row_block(width: int, folds: bool) -> tuple[int, int, int]:
     """Rows, columns and warps. Long rows get large programs, so that few are open in the cache."""
+    if folds and width <= 8192:  # its rows share the look-up of their group, and its scales
+        return (4, 512, 4) if width <= 2048 else (2, 2048, 4)
     return (4, 512, 4) if width <= 1536 else (1, 2048, 4) if width <= 8192 else (1, 8192, 16)
 
 
@@ -48,7 +50,7 @@ def plan_rows(problem: QuantizeRows, target: Target) -> Launch:
     p, (rows, width) = problem, problem.out.shape
     hints = is_aligned(p.x) and is_aligned(p.out)
     x, out, fold = by_pointer(p.x, hints), by_pointer(p.out, hints), by_pointer(p.fold, hints)
-    height, step, warps = _row_block(width)
+    height, step, warps = _row_block(width, p.fold is not None)
     schedule, programs, groups = None, triton.cdiv(rows, height), 1
     if p.sizes is not None and (p.fold is not None or p.slab):
         groups = len(p.sizes)

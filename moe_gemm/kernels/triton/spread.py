@@ -9,8 +9,8 @@ from moe_gemm.kernels.triton.matrix import Window, by_pointer, element, is_align
 from moe_gemm.kernels.triton.numerics import narrow
 from moe_gemm.kernels.triton.target import Target
 
-_ROWS = tl.constexpr(4)
-_COLUMNS = tl.constexpr(512)
+_ROWS = tl.constexpr(8)
+_COLUMNS = tl.constexpr(256)
 _SLOTS = tl.constexpr(32)
 
 

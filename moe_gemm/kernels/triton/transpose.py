@@ -15,7 +15,7 @@ _SIDE = tl.constexpr(128)
 
 def plan(problem: Transpose, target: Target) -> Launch:
     x, out = by_pointer(problem.x, ragged=False), by_pointer(problem.out, ragged=False)
-    scale = by_pointer(problem.scale, hints=False)
+    scale = by_pointer(problem.scale)
     groups, rows, columns = problem.x.shape
     kernel = Kernel(
         _copy,
@@ -41,7 +41,5 @@ def _copy(x, out, scale, x_layout, out_layout, scale_layout, FNUZ: tl.constexpr)
         columns = column + tl.arange(0, _SIDE)[None, :]
         inside = columns < scale_layout.columns
         scales = tl.load(element(scale, scale_layout, group, columns), inside, other=1.0)
-        peaks = scales * (240.0 if FNUZ else 448.0)  # x may have grown since they were found
-        block = tl.minimum(tl.maximum(block.to(tl.float32), -peaks), peaks)
-        block = scaled_fp8(block, scales, tl.div_rn(1.0, scales), out.dtype.element_ty, FNUZ)
+        block = scaled_fp8(block.to(tl.float32), scales, 1.0 / scales, out.dtype.element_ty, FNUZ)
     store(Window(out, out_layout, group, 0, out_layout.rows, None), row, column, block)
