@@ -11,6 +11,9 @@ from moe_gemm.autograd.products import gemm, group_sum, wgrad
 from moe_gemm.kernels.contract import is_column_major
 from moe_gemm.operators import lists, products
 from moe_gemm.operators.library import Options, Weight
+from moe_gemm.operators.replay import is_intercepted
+
+_LAUNCH_BYTES = 2**25  # that a large GPU copies in the time that another wgrad adds
 
 
 def gemm_list(
@@ -32,6 +35,13 @@ def gemm_list(
 
 def _send_rows(rows: Sequence[int], device: torch.device) -> Tensor:
     return products.send_sizes(torch.tensor(rows, device="cpu"), sum(rows), False, False, device)
+
+
+def _are_long(xs: Sequence[Tensor]) -> bool:
+    """Whether a wgrad for each costs less than the copy that would stack them."""
+    if is_intercepted():  # their rows may be unknown
+        return False
+    return sum([x.nbytes for x in xs]) >= _LAUNCH_BYTES * len(xs)
 
 
 class _GemmList(torch.autograd.Function):
@@ -74,7 +84,11 @@ class _GemmList(torch.autograd.Function):
             for g, part in zip(chosen, dx.split([ctx.rows[g] for g in chosen]), strict=True):
                 results[g] = part
         chosen = [g for g in range(count) if needs[4 + count + g]]
-        if chosen:
+        if chosen and _are_long([xs[g] for g in chosen]):
+            for g in chosen:
+                dw = wgrad(dys[g], xs[g], None, is_column_major(weights[g]), options)
+                results[count + g] = dw.squeeze(0)
+        elif chosen:
             stacked, sizes = stack(chosen)
             column_major = is_column_major(weights[chosen[0]])
             dw = wgrad(stacked, torch.cat([xs[g] for g in chosen]), sizes, column_major, options)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from moe_gemm.arguments import (
     AnyWeight,
@@ -84,11 +85,13 @@ def _as_members(
 ) -> tuple[list[_Member], torch.dtype]:
     count = _length("xs", xs)
     check_group_count("xs", count)
+    unbiased = biases is None
     biases = [None] * count if biases is None else biases
     for name, values in (("weights", weights), ("biases", biases)):
         if _length(name, values) != count:
             raise ValueError(f"{name} must have {count} entries, as xs has, got {len(values)}")
-    inputs = [as_input(f"xs[{g}]", x) for g, x in enumerate(xs)]
+    alike = unbiased and _are_alike(xs, weights)
+    inputs = [as_input(f"xs[{g}]", xs[g]) for g in range(1 if alike else count)]
     members, device, dtype = [], inputs[0][0].device, inputs[0][2]
     for g, (x, x_scale, own_dtype) in enumerate(inputs):
         x_name, weight_name = f"xs[{g}]", f"weights[{g}]"
@@ -99,8 +102,20 @@ def _as_members(
         check_rows(x_name, x, weight.in_features, weight_name)
         bias = as_bias(f"biases[{g}]", biases[g], weight, dtype)
         members.append(_Member(x, x_scale, weight, bias))
+    if alike:
+        members = [_Member(x, None, Weight(w), None) for x, w in zip(xs, weights, strict=True)]  # type: ignore[arg-type]
     check_limit("xs", sum([member.x.shape[0] for member in members]), "rows in all")
     return members, dtype
+
+
+def _are_alike(xs: Sequence[Any], weights: Sequence[Any]) -> bool:
+    """Whether the first group's checks stand for all, and nothing has to be converted."""
+    if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+        return False
+    if not {Tensor, Parameter}.issuperset(map(type, (*xs, *weights))):
+        return False
+    kinds = {(x.dtype, x.device, x.shape[1:]) for x in xs}
+    return len(kinds) == len({(w.dtype, w.device, w.shape) for w in weights}) == 1
 
 
 def _length(name: str, values: Any) -> int:
@@ -116,11 +131,9 @@ def _batches(members: list[_Member]) -> list[list[int]]:
     for g, (x, _, weight, bias) in enumerate(members):
         alone = g if weight.packing else -1
         kind = alone, *weight.data.shape, x.dtype, weight.data.dtype, bias is None
-        for known, batch in zip(
-            kinds[-_MAX_OPEN_BATCHES:], batches[-_MAX_OPEN_BATCHES:], strict=True
-        ):
-            if known == kind:
-                batch.append(g)
+        for back in range(1, 1 + min(len(kinds), _MAX_OPEN_BATCHES)):
+            if kinds[-back] == kind:
+                batches[-back].append(g)
                 break
         else:
             kinds.append(kind)

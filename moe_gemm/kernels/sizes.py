@@ -1,5 +1,6 @@
 """Group sizes: checking them, finding each group's rows, and sending them to the device."""
 
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -64,7 +65,7 @@ def assert_sizes(sizes: Tensor, rows: int, slab: int = 0) -> None:
 
 def upload(values: Sequence[int], device: torch.device) -> Tensor:
     """An int32 tensor on the device, sent without waiting for the GPU."""
-    host = torch.tensor(values, dtype=torch.int32, device="cpu")
+    host = torch.frombuffer(array("i", values), dtype=torch.int32)  # far quicker than torch.tensor
     if device.type != "cuda":
         return host.to(device)
     # torch never reuses a pinned block that a captured graph will read again.

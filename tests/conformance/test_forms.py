@@ -111,6 +111,17 @@ def test_a_list_of_one_shape_is_one_launch(backend, half):
     assert [type(problem).__name__ for problem in problems] == ["Gemm"]
 
 
+@pytest.mark.parametrize("frozen", [(), ("weight0",)])
+def test_long_members_are_not_stacked_for_their_wgrads(backend, half, frozen, monkeypatch):
+    monkeypatch.setattr("moe_gemm.autograd.lists._LAUNCH_BYTES", 1)
+    case = cases.build("cat", half, backend=backend)
+    case.tensors["weight2"] = inputs.laid_out(case.tensors["weight2"], "transposed")
+    with recorded_problems() as problems:
+        case.check(frozen)
+    rows = {problem.rows for problem in problems if type(problem).__name__ == "Wgrad"}
+    assert rows == set(cases.SIZES[len(frozen) :])
+
+
 @pytest.mark.parametrize("lead", [(), (2, 3), (2, 0)], ids=str)
 def test_linear_takes_any_leading_dimensions(backend, half, lead):
     shapes = {"x": (*lead, 32), "weight": (16, 32), "bias": (16,)}

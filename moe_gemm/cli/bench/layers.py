@@ -266,19 +266,12 @@ def lora_peft(d: Layer) -> Call:
 
 
 def linear(p: Product, through: str, train: bool = True, compiled: bool = False) -> Call:
-    """One projection through "grouped_mm", "loop", or the interface of ours that is named."""
+    """One projection through "grouped_linear", "GroupedLinear", "grouped_mm" or "loop"."""
     weight, dy = nn.Parameter(p.weight), p.dy if train else None
     sizes, offsets, counts = p.sizes, p.offsets, p.counts
-    if through in ("loop", "grouped_linear_list"):
-        weights: list[Any] = [nn.Parameter(w) for w in p.weight]
-
-        def forward(x: Tensor) -> Any:
-            if through != "loop":
-                return moe_gemm.grouped_linear_list(x.split(counts), weights, cat=True)
-            pairs = zip(x.split(counts), weights, strict=True)
-            return torch.cat([F.linear(part, w) for part, w in pairs if len(part)])
-
-        step = _step(forward, [p.x], weights, dy, compiled)
+    if through == "loop":
+        weights = [nn.Parameter(w) for w in p.weight]
+        step = _step(lambda x: _looped(x.split(counts), weights), [p.x], weights, dy)
         step.comparable = partial(_stacked, leading=2, stacks=[p.weight])
         return step
     module = moe_gemm.GroupedLinear(len(counts), p.k, p.n, bias=False, device="meta")
@@ -289,3 +282,27 @@ def linear(p: Product, through: str, train: bool = True, compiled: bool = False)
         "grouped_mm": lambda x: F.grouped_mm(x, weight.mT, offs=offsets),
     }
     return _step(functions[through], [p.x], [weight], dy, compiled)
+
+
+def listed(p: Product, through: str, train: bool = True, compiled: bool = False) -> Call:
+    """The same from lists, through "grouped_linear_list", "grouped_mm" or "loop"."""
+    weights: list[Any] = [nn.Parameter(w) for w in p.weight]
+    xs, offsets = p.x.split(p.counts), p.offsets
+    functions = {
+        "grouped_linear_list": lambda *xs: moe_gemm.grouped_linear_list(xs, weights, cat=True),
+        "grouped_mm": lambda *xs: F.grouped_mm(
+            torch.cat(xs), torch.stack(weights).mT, offs=offsets
+        ),
+        "loop": lambda *xs: _looped(xs, weights),
+    }
+
+    def joined(result: Any) -> Any:
+        dx = torch.cat([part for part in result[1 : 1 + len(xs)] if part is not None])
+        return _stacked((result[0], dx, *result[1 + len(xs) :]), 2, [p.weight])
+
+    step = _step(functions[through], xs, weights, p.dy if train else None, compiled)
+    return Timed(step.run, joined) if train else step
+
+
+def _looped(xs: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
+    return torch.cat([F.linear(x, w) for x, w in zip(xs, weights, strict=True) if len(x)])

@@ -23,7 +23,11 @@ LAYERS: dict[str, Callable[..., Call]] = {
     "grouped_mlp": layers.ours_routed,
     "register": partial(layers.transformers, implementation="moe_gemm"),
 }
-LINEARS = ("grouped_linear", "GroupedLinear", "grouped_linear_list")
+LINEARS: dict[str, Callable[..., Call]] = {
+    "grouped_linear": layers.linear,
+    "GroupedLinear": layers.linear,
+    "grouped_linear_list": layers.listed,
+}
 PRODUCTS: dict[str, Callable[..., Call]] = {
     "ops": products.ours,
     "fbgemm_names": partial(products.fbgemm, library=fbgemm),
@@ -66,7 +70,7 @@ def _case(s: "Selection", w: Workload, interface: str, mode: str, dtype: str, pa
             "transformers": partial(layers.block, experts="grouped_mm"),
         }
     elif interface in LINEARS:
-        linear = partial(layers.linear, train=train)
+        linear = partial(LINEARS[interface], train=train)
         contenders = {
             "ours": partial(linear, through=interface, compiled=compiled),
             "loop": partial(linear, through="loop"),
