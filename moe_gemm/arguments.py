@@ -104,12 +104,11 @@ def _to_local(dtensor: Any) -> Tensor:
 
 
 def _as_parameter(name: str, value: Any, x: Tensor, dtype: torch.dtype, autocast: bool) -> Tensor:
-    if type(value) is not Parameter and type(value) is not Tensor:
-        if hasattr(value, "placements"):  # a DTensor, known without the slow import
-            if any(placement.is_partial() for placement in value.placements):
-                raise ValueError(f"{name} must be sharded or replicated, got {value.placements}")
-            value = _to_local(value)
-        check_tensor(name, value)
+    if hasattr(value, "placements"):  # a DTensor, known without the slow import
+        if any(placement.is_partial() for placement in value.placements):
+            raise ValueError(f"{name} must be sharded or replicated, got {value.placements}")
+        value = _to_local(value)
+    check_tensor(name, value)
     check_device(name, value, x.device)
     if value.dtype == dtype:
         return value

@@ -68,3 +68,11 @@ def test_a_lazily_negated_input_is_refused_even_after_its_plain_twin(device):
         moe_gemm.grouped_linear(z.imag, weight, sizes)
     with pytest.raises(ValueError, match="resolve_neg"):
         moe_gemm.grouped_linear(z.conj().imag, weight, sizes)
+
+
+@pytest.mark.parametrize("name", ["xs", "weights"])
+def test_a_lazily_negated_member_of_a_list_is_refused(device, name):
+    z = torch.randn(8, 8, dtype=torch.complex64, device=device)
+    lists = {"xs": [z.imag] * 2, "weights": [z.imag] * 2, name: [z.imag, z.conj().imag]}
+    with pytest.raises(ValueError, match=rf"{name}\[1\].resolve_neg"):
+        moe_gemm.grouped_linear_list(**lists)

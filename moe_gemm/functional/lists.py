@@ -1,6 +1,7 @@
 """The list form of the grouped product."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
@@ -91,7 +92,7 @@ def _as_members(
         if _length(name, values) != count:
             raise ValueError(f"{name} must have {count} entries, as xs has, got {len(values)}")
     alike = unbiased and _are_alike(xs, weights)
-    inputs = [as_input(f"xs[{g}]", xs[g]) for g in range(1 if alike else count)]
+    inputs = [as_input(f"xs[{g}]", x) for g, x in enumerate(islice(xs, 1 if alike else None))]
     members, device, dtype = [], inputs[0][0].device, inputs[0][2]
     for g, (x, x_scale, own_dtype) in enumerate(inputs):
         x_name, weight_name = f"xs[{g}]", f"weights[{g}]"
@@ -114,8 +115,8 @@ def _are_alike(xs: Sequence[Any], weights: Sequence[Any]) -> bool:
         return False
     if not {Tensor, Parameter}.issuperset(map(type, (*xs, *weights))):
         return False
-    kinds = {(x.dtype, x.device, x.shape[1:]) for x in xs}
-    return len(kinds) == len({(w.dtype, w.device, w.shape) for w in weights}) == 1
+    kinds = {(x.dtype, x.device, x.shape[1:], x.is_neg()) for x in xs}
+    return len(kinds) == len({(w.dtype, w.device, w.shape, w.is_neg()) for w in weights}) == 1
 
 
 def _length(name: str, values: Any) -> int:

@@ -39,6 +39,7 @@ class Scattered(NamedTuple):
 
     `tensors[g]` starts `offsets[g] * unit` bytes after the problem's `x` or `weight`, which is the
     member with the lowest address (a weight is expanded to `[G,N,K]`). `unit` is a power of two.
+    That member's row stride stands for all, so it counts even if the member has one row.
     """
 
     tensors: Sequence[Tensor]

@@ -92,6 +92,28 @@ def test_a_list_whose_members_differ_in_strides(backend, half):
     case.check()
 
 
+@pytest.mark.parametrize("stride", [32, 36])
+def test_a_list_whose_lowest_member_has_one_row(backend, half, stride):
+    backend = backend if stride == 32 else machine.for_unaligned(backend)
+
+    def on_parts(linear_list):
+        def call(x, weight):
+            parts = x[:1, :32], x[4:9, :32], x[12:, :32]  # each starts at a multiple of 16 bytes
+            return torch.cat(linear_list(parts, weight.unbind()))
+
+        return call
+
+    checks.check_exact(
+        on_parts(lambda *lists: moe_gemm.grouped_linear_list(*lists, backend=backend)),
+        on_parts(lambda *lists: list(map(F.linear, *lists))),
+        {
+            "x": inputs.integers(15, stride, dtype=half),
+            "weight": inputs.integers(3, 16, 32, dtype=half),
+        },
+        inputs.integers(9, 16, dtype=half),
+    )
+
+
 def test_a_list_that_repeats_one_weight(backend, half):
     def twice(linear_list):
         return lambda a, b, weight: torch.cat(linear_list([a, b], [weight, weight]))

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 
-from moe_gemm.kernels.contract import VECTOR_BYTES, has_aligned_rows
+from moe_gemm.kernels.contract import VECTOR_BYTES
 from moe_gemm.kernels.triton.launch import Descriptor, Memory, Pointer, Scalar
 from moe_gemm.kernels.triton.numerics import narrow
 
@@ -46,10 +46,10 @@ class Matrix(NamedTuple):
 
 
 def _geometry(tensor: Tensor) -> tuple[list[int], list[int]]:
-    """Shape and strides in three dimensions. A dimension of one may claim any stride."""
+    """Shape and strides in three dimensions. A lone group or column may claim any stride."""
     shape = [1, 1, *tensor.shape][-3:]
     group, row, column = [0, 0, *tensor.stride()][-3:]
-    return shape, [group * (shape[0] > 1), row * (shape[1] > 1), column if shape[2] > 1 else 1]
+    return shape, [group if shape[0] > 1 else 0, row, column if shape[2] > 1 else 1]
 
 
 def _major(strides: list[int], ragged: bool) -> int | None:
@@ -59,8 +59,12 @@ def _major(strides: list[int], ragged: bool) -> int | None:
 
 def is_aligned(tensor: Tensor, ragged: bool = True) -> bool:
     """Whether whole 16-byte vectors make up the tensor."""
-    is_flipped = _major(_geometry(tensor)[1], ragged) == 1
-    return has_aligned_rows(tensor.mT if is_flipped else tensor)
+    shape, strides = _geometry(tensor)
+    major = _major(strides, ragged)
+    if major is None or tensor.data_ptr() % VECTOR_BYTES:
+        return False
+    strides[major] = shape[major]
+    return all(s * tensor.itemsize % VECTOR_BYTES == 0 for s in strides)
 
 
 def by_pointer(tensor: Tensor | None, hints: bool = True, ragged: bool = True) -> Matrix:
