@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from moe_gemm.kernels import int4
+from moe_gemm.kernels.contract import FP8_DTYPES
 from moe_gemm.operators import fp8
 from moe_gemm.operators.replay import by_fields
 
 Format = Literal["fp8", "int4"]
 Device = torch.device | str | int
 
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 _SCALE_DTYPES = (*_HALF_DTYPES, torch.float32)
 FLOAT_DTYPES = (*_SCALE_DTYPES, torch.float64)

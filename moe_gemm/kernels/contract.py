@@ -17,6 +17,7 @@ from moe_gemm.kernels.activation import Activation
 MAX_GROUPS = 16384
 MAX_DIMENSION = 2**31 - 1024  # rows and features are counted in int32, addresses in int64
 DOT_SPAN = 64  # features per column of ActivateBackward.dots
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 FP8_ROW_ALIGNMENT = 128  # of each group in an FP8 Wgrad
 LEAST_PEAK = 1e-12  # that an FP8 scale is made from
 VECTOR_BYTES = 16  # the widest load, and the alignment that it needs

@@ -8,8 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from moe_gemm.kernels.contract import FP8_DTYPES
 from moe_gemm.layers.mirror import Mirror
-from moe_gemm.quantized import FP8_DTYPES, Fp8Weight, Int4Weight, QuantizedWeight, is_finite
+from moe_gemm.quantized import Fp8Weight, Int4Weight, QuantizedWeight, is_finite
 
 FORMAT_VERSION = 1  # every later release must go on reading each earlier version
 _HEADER = ("version", "bits", "group_size", "in_features")

@@ -144,11 +144,12 @@ def saved_bytes(case, leaves):
 
 @pytest.mark.parametrize("precision", [None, "fp8"])
 @pytest.mark.parametrize("entry", ["stacked", "grouped_mlp", "moe_experts"])
-def test_only_inputs_routing_and_the_pre_activation_are_saved(entry, precision):
+def test_only_inputs_routing_scales_and_the_pre_activation_are_saved(entry, precision):
     rows, inner = sum(cases.SIZES), 64
     case = cases.build(entry, torch.bfloat16, n=inner, tail=0, precision=precision)
     pre_activation = 0 if entry == "stacked" else rows * 2 * inner * 2
-    assert 0 <= saved_bytes(case, case.leaves())[0] - pre_activation <= 16 * rows
+    scales = sum(4 * case.tensors[name][..., 0].numel() for name in case.weights if precision)
+    assert 0 <= saved_bytes(case, case.leaves())[0] - pre_activation - scales <= 16 * rows
 
 
 @pytest.mark.parametrize("entry", FUNCTIONS)

@@ -8,6 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from moe_gemm.kernels.contract import FP8_DTYPES
 from tests.conformance import cases, formats
 from tests.support import checks
 
@@ -107,4 +108,9 @@ def test_opcheck(entry, format):
         case.run()
     assert recorder.calls
     for op, args in recorder.calls.items():
-        torch.library.opcheck(op, args)
+        utilities = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+        # The schema test compares inputs by `allclose`, which has no FP8 kernel.
+        has_fp8 = any(torch.is_tensor(arg) and arg.dtype in FP8_DTYPES for arg in args)
+        torch.library.opcheck(
+            op, args, test_utils=["test_autograd_registration", *utilities[has_fp8:]]
+        )

@@ -16,8 +16,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from moe_gemm.kernels.contract import VECTOR_BYTES
-from moe_gemm.kernels.triton.target import FP8_DTYPES, Target
+from moe_gemm.kernels.contract import FP8_DTYPES, VECTOR_BYTES
+from moe_gemm.kernels.triton.target import Target
 
 _TYPES = {
     torch.bfloat16: "bf16",

@@ -9,13 +9,13 @@ import torch
 import triton
 import triton.language as tl
 
-from moe_gemm.kernels.contract import BuildError, Launch
+from moe_gemm.kernels.contract import FP8_DTYPES, BuildError, Launch
 from moe_gemm.kernels.triton import tiles
 from moe_gemm.kernels.triton.int4 import Nibbles, load_int4
 from moe_gemm.kernels.triton.launch import Kernel
 from moe_gemm.kernels.triton.matrix import element, load_rows, paired_rows, source_rows
 from moe_gemm.kernels.triton.numerics import INTERPRETED, decode_fp8
-from moe_gemm.kernels.triton.target import FP8_DTYPES, Target
+from moe_gemm.kernels.triton.target import Target
 from moe_gemm.kernels.triton.tiles import Tile, Work
 
 

@@ -7,7 +7,6 @@ import torch
 import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 
 class Target(NamedTuple):

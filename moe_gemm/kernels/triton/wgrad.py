@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from moe_gemm.kernels.contract import FP8_ROW_ALIGNMENT, Launch, Wgrad
+from moe_gemm.kernels.contract import FP8_DTYPES, FP8_ROW_ALIGNMENT, Launch, Wgrad
 from moe_gemm.kernels.triton import mainloop
 from moe_gemm.kernels.triton.mainloop import Built, Loop, banded, chunk_of, product, rescale
 from moe_gemm.kernels.triton.matrix import (
@@ -20,7 +20,7 @@ from moe_gemm.kernels.triton.matrix import (
     store,
 )
 from moe_gemm.kernels.triton.schedule import TABLE, Schedule, group_rows
-from moe_gemm.kernels.triton.target import FP8_DTYPES, Target
+from moe_gemm.kernels.triton.target import Target
 from moe_gemm.kernels.triton.tiles import Tile, Work
 
 _PADDING = tl.constexpr(FP8_ROW_ALIGNMENT)
