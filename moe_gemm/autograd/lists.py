@@ -9,6 +9,7 @@ from torch import Tensor
 from moe_gemm.autograd.common import in_memory, needed_gradients, needs_graph, packed_rows
 from moe_gemm.autograd.products import gemm, group_sum, wgrad
 from moe_gemm.kernels.contract import is_column_major
+from moe_gemm.kernels.sizes import upload
 from moe_gemm.operators import lists, products
 from moe_gemm.operators.library import Options, Weight
 from moe_gemm.operators.replay import is_intercepted
@@ -34,6 +35,8 @@ def gemm_list(
 
 
 def _send_rows(rows: Sequence[int], device: torch.device) -> Tensor:
+    if not is_intercepted():
+        return upload(rows, device)
     return products.send_sizes(torch.tensor(rows, device="cpu"), sum(rows), False, False, device)
 
 
@@ -81,7 +84,8 @@ class _GemmList(torch.autograd.Function):
                 weight = Weight(data, torch.stack([weight_scale[g] for g in chosen]))
                 stacked, sizes = stack(chosen)
                 dx = gemm(stacked, None, weight, sizes, None, True, options)
-            for g, part in zip(chosen, dx.split([ctx.rows[g] for g in chosen]), strict=True):
+            parts = dx.split_with_sizes([ctx.rows[g] for g in chosen])
+            for g, part in zip(chosen, parts, strict=True):
                 results[g] = part
         chosen = [g for g in range(count) if needs[4 + count + g]]
         if chosen and _are_long([xs[g] for g in chosen]):

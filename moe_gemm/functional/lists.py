@@ -1,6 +1,6 @@
 """The list form of the grouped product."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, Literal, NamedTuple, overload
 
@@ -63,8 +63,16 @@ def grouped_linear_list(  # type: ignore[misc]
 
     M, N and K may differ by group. Groups that share N and K run in one launch, read in place.
     """
-    members, dtype = _as_members(xs, weights, biases)
+    count = _check_lengths(xs, weights, biases)
+    alike = count > 1 and biases is None and precision is None and _are_alike(xs, weights)
+    members, dtype = _as_members(islice(xs, 1) if alike else xs, weights, biases)
     options = as_options(dtype, num_sms, backend, precision, fast_accum)
+    if alike:  # the usual list, whose members need no time of their own
+        inputs, matrices = list[Any](xs), list[Any](weights)
+        rows = [x.shape[0] for x in inputs]
+        check_limit("xs", sum(rows), "rows in all")
+        y = gemm_list(inputs, matrices, options)
+        return y if cat else _split(y, rows)
     widths = [member.weight.data.shape[0] for member in members]
     if cat and any(width != widths[0] for width in widths):
         raise ValueError(f"weights must all have the same N with cat=True, got {widths}")
@@ -73,26 +81,31 @@ def grouped_linear_list(  # type: ignore[misc]
         y = _stacked_product([members[g] for g in batch], options)
         if cat and len(batch) == len(members):
             return y
-        # Unlike those of `split`, these parts can be changed in place under autograd.
-        parts = torch.unsafe_split_with_sizes(y, [members[g].x.shape[0] for g in batch])
+        parts = _split(y, [members[g].x.shape[0] for g in batch])
         for g, part in zip(batch, parts, strict=True):
             results[g] = part
     ys = [results[g] for g in range(len(members))]
     return torch.cat(ys) if cat else ys
 
 
-def _as_members(
-    xs: Inputs, weights: Sequence[AnyWeight], biases: Biases
-) -> tuple[list[_Member], torch.dtype]:
+def _split(y: Tensor, rows: list[int]) -> list[Tensor]:
+    """Unlike those of `split`, these parts can be changed in place under autograd."""
+    return list(torch.unsafe_split_with_sizes(y, rows))
+
+
+def _check_lengths(xs: Inputs, weights: Sequence[AnyWeight], biases: Biases) -> int:
     count = _length("xs", xs)
     check_group_count("xs", count)
-    unbiased = biases is None
-    biases = [None] * count if biases is None else biases
-    for name, values in (("weights", weights), ("biases", biases)):
+    for name, values in (("weights", weights), ("biases", xs if biases is None else biases)):
         if _length(name, values) != count:
             raise ValueError(f"{name} must have {count} entries, as xs has, got {len(values)}")
-    alike = unbiased and _are_alike(xs, weights)
-    inputs = [as_input(f"xs[{g}]", x) for g, x in enumerate(islice(xs, 1 if alike else None))]
+    return count
+
+
+def _as_members(
+    xs: Iterable[Any], weights: Sequence[AnyWeight], biases: Biases
+) -> tuple[list[_Member], torch.dtype]:
+    inputs = [as_input(f"xs[{g}]", x) for g, x in enumerate(xs)]
     members, device, dtype = [], inputs[0][0].device, inputs[0][2]
     for g, (x, x_scale, own_dtype) in enumerate(inputs):
         x_name, weight_name = f"xs[{g}]", f"weights[{g}]"
@@ -101,10 +114,8 @@ def _as_members(
         check_device(x_name, x, device)
         weight = as_weight(weight_name, weights[g], x, dtype, ndim=2)
         check_rows(x_name, x, weight.in_features, weight_name)
-        bias = as_bias(f"biases[{g}]", biases[g], weight, dtype)
+        bias = as_bias(f"biases[{g}]", None if biases is None else biases[g], weight, dtype)
         members.append(_Member(x, x_scale, weight, bias))
-    if alike:
-        members = [_Member(x, None, Weight(w), None) for x, w in zip(xs, weights, strict=True)]  # type: ignore[arg-type]
     check_limit("xs", sum([member.x.shape[0] for member in members]), "rows in all")
     return members, dtype
 

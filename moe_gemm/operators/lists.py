@@ -47,10 +47,10 @@ def gemm_list(
     weight_scale: Tensor | None,
 ) -> Tensor:
     """Each `x @ weight.T + bias[g]`, stacked. FP8 scales are `[M]` and `[G,N]`."""
-    out = _new_result(xs, weights, options)
+    rows = [x.shape[0] for x in xs]
+    out = xs[0].new_empty(sum(rows), weights[0].shape[0], dtype=options.dtype)
     if out.numel() == 0:
         return out
-    rows = [x.shape[0] for x in xs]
     if weight_scale is not None and x_scale is None:
         stacked = torch.cat(list(xs))
         data = torch.empty_like(stacked, dtype=weights[0].dtype)
@@ -59,12 +59,20 @@ def gemm_list(
         xs = data.split_with_sizes(rows)
     # A member with no rows has no address worth the name: it stands at another's.
     some = next(x for x in xs if x.shape[0])
-    x_at, weight_at = _locate([x if x.shape[0] else some for x in xs]), _locate(weights)
+    x_at = _locate([x if count else some for x, count in zip(xs, rows, strict=True)])
+    weight_at = _locate(weights)
     problem = Gemm(
-        some, weights[0], None, out, bias, options.num_sms, zero_tail=False, check_sizes=False
-    )
-    problem = problem._replace(
-        x_scale=x_scale, weight_scale=weight_scale, fast_accum=options.fast_accum
+        some,
+        weights[0],
+        None,
+        out,
+        bias,
+        options.num_sms,
+        zero_tail=False,
+        check_sizes=False,
+        x_scale=x_scale,
+        weight_scale=weight_scale,
+        fast_accum=options.fast_accum,
     )
     if x_at is None or weight_at is None:
         for member in members(problem, xs, weights):
@@ -73,7 +81,7 @@ def gemm_list(
     (x, x_offsets, x_unit), (weight, weight_offsets, weight_unit) = x_at, weight_at
     padding = [0] * (-len(rows) % 4)  # keeps the three tables 16-byte aligned
     tables = upload(rows + padding + x_offsets + padding + weight_offsets + padding, out.device)
-    sizes, x_table, weight_table = tables.view(3, -1)[:, : len(rows)].unbind()
+    sizes, x_table, weight_table = tables.split_with_sizes([len(rows), len(padding)] * 3)[::2]
     problem = problem._replace(
         x=x,
         weight=weight.expand(len(weights), -1, -1),
