@@ -96,15 +96,7 @@ def choose(work: Work, shape: Shape, sms: int) -> Choice | str:
         if features >= _SEPARATE_GATHER_FEATURES * work.input.itemsize // 2:
             return "a separate gather is faster at this width"
     rough = shape._replace(tokens=_roughly(shape.tokens), longest=_roughly(shape.longest))
-    return fit(work, shape, _fastest(_worth_trying(work, shape), work, rough, sms), sms)
-
-
-def _worth_trying(work: Work, shape: Shape) -> tuple[Tile, ...]:
-    """Where the weights' traffic is the limit, gathering in pairs of blocks is 3 to 7% slower."""
-    is_short = shape.tokens <= _SQUARE.columns * shape.groups and work.input.itemsize == 2
-    if is_short and work.gathered == "b" and work.epilogue in ("activate", "store"):
-        return tuple(tile for tile in candidates(work) if tile.cluster == 1)
-    return candidates(work)
+    return fit(work, shape, _fastest(candidates(work), work, rough, sms), sms)
 
 
 def _roughly(tokens: int) -> int:
