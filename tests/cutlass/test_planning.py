@@ -41,8 +41,12 @@ def test_few_tokens_get_a_narrow_tile_and_many_a_large_one(family):
 @given(st.integers(1, 2048), st.integers(1, 10**7), FEATURES, FEATURES, st.integers(1, SMS))
 def test_the_partials_of_a_wgrad_are_bounded(groups, rows, n, k, sms):
     choice = tiles.choose(WORKS["wgrad"], Shape(groups, rows, n, k, rows), sms)
-    assert choice.most_parts * n * k * 4 <= 66 * 2**20
+    assert choice.most_parts * n * k * 4 <= min(66 * 2**20, rows * (n + k) * 2 / 6)
     assert groups <= 1024 or not choice.most_parts  # the kernel would not have sorted them
+
+
+def test_a_wgrad_of_few_rows_for_its_weights_has_no_partials():
+    assert not tiles.choose(WORKS["wgrad"], Shape(16, 12003, 1024, 1024, 12003), SMS).most_parts
 
 
 def test_a_wgrad_has_partials_only_if_one_group_can_outlast_the_rest():

@@ -38,6 +38,7 @@ _LEAST_PART_ROWS, _PARTIAL_TILE_ROWS = 512, 9
 _MOST_CUT_GROUPS, _MOST_PARTS = 1024, 32  # that the kernel sorts, and of one group
 _LEAST_CUT_ROWS = 6000  # a tile reduces fewer in the host time that a second launch could expose
 _PARTIAL_WAVES = 4  # of tiles, which bounds the partials at 66 MiB
+_PARTIAL_SHARE = 1 / 6  # of the bytes in the rows that are reduced, which bounds them too
 
 # A gather in the loads costs about a tenth of the product. One of its own costs the same when the
 # other operand has this many features, and less beyond.
@@ -134,7 +135,10 @@ def _most_parts(work: Work, shape: Shape, tile: Tile, sms: int) -> int:
     if shape.groups > _MOST_CUT_GROUPS or 2 * shape.longest <= waves * shape.tokens:
         return 0
     by_rows = min(shape.tokens // _LEAST_PART_ROWS, shape.groups * _MOST_PARTS)
-    return min(by_rows, int(_PARTIAL_WAVES / waves))
+    rows_bytes = shape.tokens * (shape.m + shape.other) * work.input.itemsize
+    by_memory = int(_PARTIAL_SHARE * rows_bytes / (4 * shape.m * shape.other))
+    parts = min(by_rows, by_memory, int(_PARTIAL_WAVES / waves))
+    return parts if parts > 1 else 0
 
 
 def _waves_a_group(work: Work, shape: Shape, tile: Tile, sms: int) -> float:
