@@ -30,12 +30,12 @@ def test_a_failed_build_gives_the_compilers_reason():
 
 
 def test_cccl_may_be_installed_apart_from_torch(tmp_path, monkeypatch):
-    """As after `pip install --user`, or in a venv that sees the system's torch."""
+    """As after `pip install --user` or `--target`, or in a venv that sees the system's torch."""
     find = build.pathfinder.find_nvidia_header_directory
     for entry in Path(find("cudart")).iterdir():
         if entry.name != "cccl":
             (tmp_path / entry.name).symlink_to(entry)
-    folders = {"cudart": str(tmp_path), "cccl": find("cccl")}
+    folders = {"cudart": str(tmp_path), "cccl": None}
     monkeypatch.setattr(build.pathfinder, "find_nvidia_header_directory", folders.get)
     monkeypatch.setattr(build, "toolchain", build.toolchain.__wrapped__)
     work = WORKS["wgrad"]

@@ -33,18 +33,16 @@ def toolchain() -> Toolchain:
     """Finds NVRTC and the headers, or raises BuildError."""
     try:
         version = _checked(nvrtc.nvrtcVersion())
-        cutlass = metadata.distribution("nvidia-cutlass")
-        folders = {
-            name: pathfinder.find_nvidia_header_directory(name) for name in ("cccl", "cudart")
-        }
+        cutlass, cccl = map(metadata.distribution, ("nvidia-cutlass", "nvidia-cuda-cccl"))
+        runtime = pathfinder.find_nvidia_header_directory("cudart")
     except (ImportError, RuntimeError) as error:
         raise BuildError(f"NVRTC or the CUTLASS headers are missing: {error}") from error
-    if missing := [name for name, folder in folders.items() if folder is None]:
-        raise BuildError(f"the headers of {' and '.join(missing)} are missing")
+    if runtime is None:
+        raise BuildError("the headers of cudart are missing")
     # CUTLASS includes <cccl/...>, and CCCL may lie in another site folder than torch's packages.
-    cccl = Path(str(folders["cccl"]))
+    outer = Path(str(cccl.locate_file("nvidia/cu13/include")))
     headers = cutlass.locate_file("cutlass_library/source/include")
-    includes = SOURCES, headers, cccl, cccl.parent, folders["cudart"]
+    includes = SOURCES, headers, outer / "cccl", outer, runtime
     sources = [path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.cu*"))]
     return Toolchain(tuple(map(str, includes)), (str(version), cutlass.version, *FLAGS, *sources))
 
