@@ -49,6 +49,7 @@ struct Tickets {
     }
     control().ticket_full[at.index].wait(at.phase);
     index = clusters() + __shfl_sync(kAllLanes, control().tickets[at.index], 0);
+    __syncwarp();  // every lane has read the slot before one of them writes it again
     at.next();
   }
 
