@@ -14,7 +14,7 @@ from moe_gemm.kernels.contract import ActivateBackward, BuildError, Gemm, Launch
 from tests.support.memory import dirty_memory
 from tests.support.problems import PRODUCTS, Maker, assert_matches_reference
 
-ALIGNABLE = [name for name in PRODUCTS if not name.startswith(("int4", "fp32", "fp8_wgrad"))]
+ALIGNABLE = [name for name in PRODUCTS if not name.startswith(("int4", "fp8_wgrad"))]
 
 
 class Plain:

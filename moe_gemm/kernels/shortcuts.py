@@ -59,7 +59,7 @@ def _aligning_pays(p: Gemm | Wgrad) -> bool:
     elements = rows * (n + k) + groups * n * k
     if rows * n * k < max(_MIN_ALIGNED_TERMS, _MIN_ALIGNED_REUSE * elements):
         return False
-    return is_plain and p.x.itemsize <= 2 and not all(map(_is_aligned, _matrices(p).values()))
+    return is_plain and not all(map(_is_aligned, _matrices(p).values()))
 
 
 def _epilogue_would_move(p: Gemm | Wgrad) -> bool:
