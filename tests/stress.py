@@ -137,6 +137,8 @@ def check_seeds(seeds, backends, deadline):
                 failures.append(f"--seed {seed} --cases 1: {arguments} {options}\n  {error!r:.500}")
                 if len(failures) == MOST_FAILURES or isinstance(error, torch.AcceleratorError):
                     break
+    # At once, since another process may never end.
+    print(f"  seeds from {seeds.start}: {ran} ran, {len(failures)} failed", flush=True)
     return ran, failures
 
 
