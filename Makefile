@@ -1,7 +1,7 @@
 # Each target sets up what it needs in .venv. For another build of torch, such as ROCm's, set TORCH
 # to pip's arguments for it.
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch==2.16.0
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 

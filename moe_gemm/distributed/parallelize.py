@@ -1,6 +1,6 @@
 """Spreads a model's experts over the ranks of a device mesh."""
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import nn
@@ -12,10 +12,8 @@ from moe_gemm.layers import MoEExperts
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-Module = TypeVar("Module", bound=nn.Module)
 
-
-def parallelize_experts(
+def parallelize_experts[Module: nn.Module](
     module: Module, device_mesh: "DeviceMesh", *, average_gradients: bool = True
 ) -> Module:
     """Gives each rank of a 1-D mesh an equal run of every layer's experts, in place.

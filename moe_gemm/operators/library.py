@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from itertools import chain, compress, islice
-from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
+from typing import Any, NamedTuple, cast, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -92,8 +92,6 @@ _PLAIN = frozenset(
 )
 _CONTAINERS = frozenset({Weight, Order, list})
 
-Implementation = TypeVar("Implementation", bound=Callable[..., Any])
-
 
 def is_eager(*args: Any) -> bool:
     """Whether a call on these arguments, which start with tensors, may skip the dispatcher."""
@@ -107,7 +105,7 @@ def is_eager(*args: Any) -> bool:
     return not (first[0] if type(first) is list else first).is_meta
 
 
-def operator(
+def operator[Implementation: Callable[..., Any]](
     fake: Callable[..., Any], flops: Callable[..., int] | None = None
 ) -> Callable[[Implementation], Implementation]:
     """Registers the function as an operator, and returns what to call, with positional arguments.

@@ -9,7 +9,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -26,8 +26,6 @@ _KEYED_READS = frozenset(
     + [Tensor.is_neg]
 )
 _CONSTANTS = (int, float, str, slice, type(...), torch.dtype, torch.device, torch.memory_format)
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Thread(threading.local):
@@ -209,7 +207,7 @@ def run(problem: Problem, backend: str | None) -> None:
         thread.recorder.launch(problem, backend)
 
 
-def every_time(function: Function) -> Function:
+def every_time[Function: Callable[..., Any]](function: Function) -> Function:
     """Marks a function that reads values or addresses, or frees memory: a replay calls it."""
 
     @functools.wraps(function)

@@ -6,7 +6,7 @@ shapes, strides, alignment, devices, options and a few modes, so one key can sta
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch.nn import Parameter
 
 from moe_gemm.kernels import dispatch
 from moe_gemm.kernels.activation import Activation
-from moe_gemm.operators.recording import Function, Recorder, Recording, thread
+from moe_gemm.operators.recording import Recorder, Recording, thread
 
 # Recording costs several plain calls, and a row count that changes every step still comes twice
 # under activation checkpointing.
@@ -24,8 +24,6 @@ PLAIN_CALLS = 2
 _DEVICE_TYPES = ("cuda", "cpu")
 _BY_VALUE: set[type] = {int, bool, str, Activation}
 _BY_FIELDS: set[type] = set()
-
-Class = TypeVar("Class", bound=type)
 
 
 def is_intercepted() -> bool:
@@ -37,19 +35,19 @@ def is_intercepted() -> bool:
     )
 
 
-def by_value(cls: Class) -> Class:
+def by_value[Class: type](cls: Class) -> Class:
     """Lets replayed functions take a hashable class that holds no tensor."""
     _BY_VALUE.add(cls)
     return cls
 
 
-def by_fields(cls: Class) -> Class:
+def by_fields[Class: type](cls: Class) -> Class:
     """Lets replayed functions take a dataclass of tensors and constants."""
     _BY_FIELDS.add(cls)
     return cls
 
 
-def replayed(function: Function) -> Function:
+def replayed[Function: Callable[..., Any]](function: Function) -> Function:
     """Replays the function's repeated calls. It must have no effect but on tensors.
 
     A call with any other kind of argument, such as a list or a fake tensor, runs as written.

@@ -44,7 +44,8 @@ def toolchain() -> Toolchain:
     headers = cutlass.locate_file("cutlass_library/source/include")
     includes = SOURCES, headers, outer / "cccl", outer, runtime
     sources = [path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.cu*"))]
-    return Toolchain(tuple(map(str, includes)), (str(version), cutlass.version, *FLAGS, *sources))
+    versions = str(version), cutlass.version, cccl.version
+    return Toolchain(tuple(map(str, includes)), (*versions, *FLAGS, *sources))
 
 
 def cubin(work: Work, tile: Tile) -> bytes:
