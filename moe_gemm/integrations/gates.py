@@ -26,6 +26,7 @@ class _Gate(NamedTuple):
     alpha: str | None = None
     up_offset: float = 0.0
     interleaved: bool = False
+    unset: str | None = None  # an attribute that has to be None
 
 
 def _method(model: str, experts: str) -> str:
@@ -34,9 +35,14 @@ def _method(model: str, experts: str) -> str:
 
 _GATES = {
     "transformers.integrations.moe._default_apply_gate": _Gate(uses_act_fn=True),
+    _method("beam", "Beam"): _Gate(uses_act_fn=True),
+    # These two clamp after the activation, where the kernels clamp before it.
+    _method("bailing_hybrid", "BailingHybrid"): _Gate(uses_act_fn=True, unset="limit"),
+    _method("step3p7", "Step3p7"): _Gate(uses_act_fn=True, unset="limit"),
     _method("deepseek_v4", "DeepseekV4"): _Gate(uses_act_fn=True, limit="limit"),
     _method("glm5_next", "Glm5NextText"): _Gate(limit="swiglu_limit"),
     _method("hy_v4", "HYV4"): _Gate(limit="swiglu_limit"),
+    _method("hy_v4_vl", "HYV4VL"): _Gate(limit="swiglu_limit"),
     _method("gpt_oss", "GptOss"): _Gate(
         limit="limit", alpha="alpha", up_offset=1.0, interleaved=True
     ),
@@ -85,7 +91,7 @@ def _fuse(gate: _Gate, module: Any) -> Activation | None:
     # A tensor here may be learned, and needs its gradient.
     if not (function and isinstance(limit, (int, float)) and isinstance(alpha, (int, float))):
         return None
-    if not (limit > 0 and alpha > 0):
+    if not (limit > 0 and alpha > 0) or (gate.unset and getattr(module, gate.unset) is not None):
         return None
     return Activation(function, True, gate.interleaved, float(alpha), float(limit), gate.up_offset)
 
@@ -160,7 +166,7 @@ def _behaves_as(method: FunctionType, gate: _Gate) -> bool:
     any other is refused too.
     """
     stand_in = SimpleNamespace()
-    for name, value in ((gate.limit, 2.5), (gate.alpha, 1.3)):
+    for name, value in ((gate.limit, 2.5), (gate.alpha, 1.3), (gate.unset, None)):
         if name:
             setattr(stand_in, name, value)
     if gate.uses_act_fn:
@@ -169,7 +175,9 @@ def _behaves_as(method: FunctionType, gate: _Gate) -> bool:
     assert expected is not None
     # Fake tensors and selective checkpointing must not see operators that run only once.
     with _disable_current_modes():
-        sizes = torch.logspace(-2, 5, 15, dtype=torch.float64, device="cpu")
+        sizes = torch.logspace(
+            -2, 5, 15, dtype=torch.float32, device="cpu"
+        )  # as some gates compute
         values = torch.cat([sizes, -sizes])
         h = torch.cartesian_prod(values, values).repeat(1, 3)
         h[:, 2:4] *= 1.5  # no two columns alike, so that the layout shows
@@ -178,4 +186,4 @@ def _behaves_as(method: FunctionType, gate: _Gate) -> bool:
             actual = method(stand_in, h.clone())
         except AttributeError:
             return False
-        return actual.shape == (len(h), 3) and torch.allclose(actual, expected(h), rtol=1e-9)
+        return actual.shape == (len(h), 3) and torch.allclose(actual, expected(h), rtol=1e-5)

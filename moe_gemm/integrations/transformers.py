@@ -1,6 +1,7 @@
 """`experts_implementation="moe_gemm"` for Hugging Face transformers."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ __all__ = ["activation_of", "experts_forward", "register"]
 
 # What transformers' use_experts_implementation sets on a module.
 _FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated")
+_KNOWN_OPTIONS = {"experts_class", "experts_interface", "has_post_expert_norm", *_FLAGS}
+_later_options: dict[str, Any] = {}  # any others that it takes, with their defaults
 
 
 def register(
@@ -27,6 +30,7 @@ def register(
     """Makes `experts_implementation=name` run `moe_experts`, with these options."""
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+    _find_later_options()
     forward = functools.partial(
         experts_forward,
         precision=precision,
@@ -35,6 +39,15 @@ def register(
         num_sms=num_sms,
     )
     ALL_EXPERTS_FUNCTIONS.register(name, forward)
+
+
+def _find_later_options() -> None:
+    """A new option may change what experts compute, so those that set one have to be refused."""
+    from transformers.integrations.moe import use_experts_implementation
+
+    for name, option in inspect.signature(use_experts_implementation).parameters.items():
+        if name not in _KNOWN_OPTIONS:
+            _later_options[name] = option.default
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -50,6 +63,7 @@ def bind_forward(module: Any) -> None:
     """
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+    _find_later_options()
     chosen: Any = ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation)
     options = chosen.keywords if getattr(chosen, "func", None) is experts_forward else {}
     # Accelerate's device hooks keep the forward that they wrap under another name.
@@ -97,6 +111,13 @@ def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
 ) -> Tensor:
     """The forward of a class marked `use_experts_implementation`; `options` go to `moe_experts`."""
+    for name, default in _later_options.items():
+        if getattr(module, name, default) != default:
+            raise NotImplementedError(
+                f"{type(module).__name__} sets {name}, which this moe_gemm does not know: upgrade "
+                "it, or choose another experts_implementation"
+            )
+    has_norm = getattr(module, "has_post_expert_norm", False)
     # Each weight is read once: under PEFT, a read computes W + BA.
     up = module.gate_up_proj if module.has_gate else module.up_proj
     down = module.down_proj
@@ -116,6 +137,7 @@ def experts_forward(
         down,
         top_k_index,
         top_k_weights,
+        module._apply_post_expert_norm if has_norm else None,
         gate_up_bias=up_bias,
         down_bias=down_bias,
         activation=activation_of(module),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe_gemm.arguments import as_float
-from moe_gemm.functional import grouped_linear, moe_experts
+from moe_gemm.functional import grouped_linear, grouped_mlp, moe_experts
 from moe_gemm.kernels.activation import resolve_activation
 from moe_gemm.layers.base import empty_parameter, init_like_linear
 from moe_gemm.layers.packed import PackedWeight
@@ -17,6 +17,7 @@ from moe_gemm.routing import route
 
 ModuleWeight = Tensor | PackedWeight
 Sizes = Tensor | Sequence[int] | None
+RowFunction = Callable[[Tensor, Tensor], Tensor]  # of `[M,H]` rows, and each one's expert
 
 _RANK_STEP = 8  # 16-byte rows, which the fastest kernels need
 
@@ -80,7 +81,7 @@ def reset_weight(module: nn.Module, name: str, bias: Tensor | None) -> None:
 
 def apply_linear(
     x: Tensor,
-    weight: ModuleWeight,
+    weight: ModuleWeight | QuantizedWeight,
     adapter: Adapter | None,
     group_sizes: Sizes,
     bias: Tensor | None,
@@ -100,42 +101,48 @@ def apply_experts(
     down_proj: ModuleWeight,
     top_k_index: Tensor,
     top_k_weights: Tensor,
+    after_down: RowFunction | None = None,
     **options: Any,
 ) -> Tensor:
-    """`moe_experts`, with the module's adapters if it has any."""
-    if "lora" in module._modules:
-        return _adapted_experts(
-            module, x, gate_up_proj, down_proj, top_k_index, top_k_weights, **options
-        )
+    """`moe_experts`, with the module's adapters if it has any, and `after_down` before the sum."""
     up, down = _unpacked(gate_up_proj), _unpacked(down_proj)
-    return moe_experts(x, up, down, top_k_index, top_k_weights, **options)
+    adapted = "lora" in module._modules
+    if not adapted and after_down is None:
+        return moe_experts(x, up, down, top_k_index, top_k_weights, **options)
+    options.pop("max_slots", None)  # only a bound that lets the fused layer allocate less
+    routing = route(top_k_index, down.shape[0], backend=options.get("backend"))
+    sizes = routing.group_sizes
+    rows = routing.dispatch(as_float("x", x))  # autocast narrows x before it is copied k times
+    if adapted:
+        y = _adapted_mlp(module, rows, up, down, sizes, **options)
+    else:
+        y = grouped_mlp(rows, up, down, sizes, **options)
+    if after_down is not None:
+        # Dropped slots' rows are zeros, and count as the last expert's.
+        row = torch.arange(y.shape[0], device=y.device)
+        y = after_down(y, torch.searchsorted(sizes[:-1].cumsum(0), row, right=True))
+    return routing.combine(y, top_k_weights)
 
 
-def _adapted_experts(
+def _adapted_mlp(
     module: nn.Module,
-    x: Tensor,
-    gate_up_proj: ModuleWeight,
-    down_proj: ModuleWeight,
-    top_k_index: Tensor,
-    top_k_weights: Tensor,
+    rows: Tensor,
+    gate_up_proj: Tensor | QuantizedWeight,
+    down_proj: Tensor | QuantizedWeight,
+    sizes: Tensor,
     *,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: str | Callable[[Tensor], Tensor],
-    max_slots: int | None = None,  # only a bound that lets the fused layer allocate less
     **options: Any,
 ) -> Tensor:
     """The up adapter acts between a product and the activation, so the steps stay apart."""
     up_adapter = adapter_of(module, "gate_up_proj") or adapter_of(module, "up_proj")
     down_adapter = adapter_of(module, "down_proj")
-    routing = route(top_k_index, down_proj.shape[0], backend=options.get("backend"))
-    sizes = routing.group_sizes
-    rows = routing.dispatch(as_float("x", x))  # autocast narrows x before it is copied k times
     h = apply_linear(rows, gate_up_proj, up_adapter, sizes, gate_up_bias, **options)
     a = resolve_activation(activation)(h).to(h.dtype)
-    y = apply_linear(a, down_proj, down_adapter, sizes, down_bias, **options)
-    return routing.combine(y, top_k_weights)
+    return apply_linear(a, down_proj, down_adapter, sizes, down_bias, **options)
 
 
-def _unpacked(weight: ModuleWeight) -> Tensor | QuantizedWeight:
+def _unpacked(weight: ModuleWeight | QuantizedWeight) -> Tensor | QuantizedWeight:
     return weight.quantized() if isinstance(weight, PackedWeight) else weight

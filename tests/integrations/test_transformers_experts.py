@@ -1,7 +1,9 @@
 """Every experts class of transformers against its own eager forward, and the choice to fuse."""
 
+import copy
 import functools
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import moe_gemm
 from moe_gemm import Activation
 from moe_gemm.integrations.transformers import activation_of, register
 from tests.support import checks, machine
@@ -21,6 +24,7 @@ transformers = pytest.importorskip("transformers")
 
 TOKENS, HIDDEN, INNER, EXPERTS, LIMIT = 96, 64, 128, 4, 7.0
 DTYPE = machine.sized(torch.float32, torch.bfloat16)
+SOFT_CAPPED = ("Inkling2Experts", "Inkling2LoopExperts")  # the kernels have no such gate
 MODELS = {
     name: path.parent.name
     for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
@@ -40,13 +44,16 @@ def experts_class(name):
     return getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
 
 
-def build(cls, device="cpu", hidden_act="silu"):
+def build(cls, device="cpu", hidden_act="silu", late_limit=0):
     config = types.SimpleNamespace(
         _experts_implementation="moe_gemm",
         hidden_size=HIDDEN,
         intermediate_size=INNER,
         moe_intermediate_size=INNER,
+        expert_ffn_hidden_size=INNER,
+        moe_hidden_size=HIDDEN,
         moe_latent_size=None,
+        moe_num_experts=EXPERTS,
         num_experts=EXPERTS,
         num_local_experts=EXPERTS,
         n_routed_experts=EXPERTS,
@@ -55,8 +62,16 @@ def build(cls, device="cpu", hidden_act="silu"):
         mlp_hidden_act="relu2",
         swiglu_limit=LIMIT,
         swiglu_alpha=1.702,
+        swiglu_limits=[late_limit],
+        limit_after_act=True,
+        mlp_gate_softcap=LIMIT,
+        mlp_up_softcap=LIMIT,
+        rms_norm_eps=1e-6,
+        post_norm_eps=1e-6,
     )
-    module = (experts_class(cls) if isinstance(cls, str) else cls)(config).to(device, DTYPE)
+    cls = experts_class(cls) if isinstance(cls, str) else cls
+    layer = {"layer_idx": 0} if "layer_idx" in inspect.signature(cls.__init__).parameters else {}
+    module = cls(config, **layer).to(device, DTYPE)
     for name, parameter in module.named_parameters():
         # Halves, times whole inputs: the pre-activation is exact in any dtype, so that rounding
         # moves no value across a clamp.
@@ -90,8 +105,58 @@ def test_all_classes_are_found():
 @pytest.mark.parametrize("name", MODELS)
 def test_class_is_fused_and_equals_its_eager_forward(name, device):
     module = build(name, device)
-    assert isinstance(activation_of(module), Activation)
+    assert isinstance(activation_of(module), Activation) != (name in SOFT_CAPPED)
     check_against_eager(module, device)
+
+
+def among_models(*names):
+    return pytest.mark.parametrize("name", [name for name in names if name in MODELS])
+
+
+@among_models("BailingHybridExperts", "Step3p7Experts")
+def test_a_clamp_after_the_activation_runs_unfused(name, device):
+    module = build(name, device, late_limit=2.0)
+    assert not isinstance(activation_of(module), Activation)
+    check_against_eager(module, device)
+
+
+@among_models("ErgoExperts", "MuseSparkExperts")
+@pytest.mark.parametrize("form", ["plain", "compiled", "lora", "int4"])
+def test_a_norm_after_each_expert_is_kept(name, form):
+    module = build(name).float()
+    twin, (x, index, weights) = copy.deepcopy(module), make_inputs("cpu")
+    twin.config._experts_implementation = "eager"
+    index[::3, 0], index[1::3, 1] = EXPERTS, EXPERTS - 1
+    weights[::3, 0] = 0  # as transformers gives a dropped slot
+    if form == "lora":
+        moe_gemm.add_lora(module, 8, 16).post_expert_norm.requires_grad_()
+    elif form == "int4":
+        moe_gemm.quantize_experts(module, "int4", progress=False)
+        for key, weight in twin.named_parameters(recurse=False):
+            values = getattr(module, key).quantized().dequantize(torch.float32)
+            weight.data = values.mT if twin.is_transposed else values
+    call = (
+        torch.compile(module, fullgraph=True, backend="aot_eager") if form == "compiled" else module
+    )
+    x, dy, results = x.float().requires_grad_(), torch.randn(x.shape), []
+    for experts in call, twin:
+        y = experts(x, index, weights.float())
+        results.append((y, *torch.autograd.grad(y, (x, experts.post_expert_norm.weight), dy)))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_an_option_of_a_later_release_is_refused(monkeypatch):
+    monkeypatch.setattr("moe_gemm.integrations.transformers._later_options", {})
+    monkeypatch.setattr(
+        "transformers.integrations.moe.use_experts_implementation", lambda has_twist=False: None
+    )
+    register()
+    module, inputs = build("MixtralExperts"), make_inputs("cpu")
+    module.has_twist = False
+    assert module(*inputs).any()
+    module.has_twist = True
+    with pytest.raises(NotImplementedError, match="has_twist"):
+        module(*inputs)
 
 
 def test_inputs_reach_the_clamps():
