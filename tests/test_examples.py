@@ -80,9 +80,9 @@ def test_bad_options_get_a_message(train, options, message, capsys):
 
 
 def test_transformers_timing_compares_the_same_step(example, capsys):
-    pytest.importorskip("transformers")
+    known = pytest.importorskip("transformers.integrations.moe").ALL_EXPERTS_FUNCTIONS
     results = example("time_transformers").main(["--tiny", "--layers", "2", "--steps", "1"])
-    assert list(results) in (["auto", "moe_gemm"], ["grouped_mm", "moe_gemm"])
+    assert list(results) == ["auto" if "auto" in known else "grouped_mm", "moe_gemm"]
     theirs, ours = results.values()
     assert ours.loss == pytest.approx(theirs.loss, rel=1e-3)
     assert ours.gradient_norm == pytest.approx(theirs.gradient_norm, rel=0.02)

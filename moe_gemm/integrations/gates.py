@@ -27,6 +27,7 @@ class _Gate(NamedTuple):
     up_offset: float = 0.0
     interleaved: bool = False
     unset: str | None = None  # an attribute that has to be None
+    in_fp32: bool = False  # whatever its input's dtype
 
 
 def _method(model: str, experts: str) -> str:
@@ -35,7 +36,7 @@ def _method(model: str, experts: str) -> str:
 
 _GATES = {
     "transformers.integrations.moe._default_apply_gate": _Gate(uses_act_fn=True),
-    _method("beam", "Beam"): _Gate(uses_act_fn=True),
+    _method("beam", "Beam"): _Gate(uses_act_fn=True, in_fp32=True),
     # These two clamp after the activation, where the kernels clamp before it.
     _method("bailing_hybrid", "BailingHybrid"): _Gate(uses_act_fn=True, unset="limit"),
     _method("step3p7", "Step3p7"): _Gate(uses_act_fn=True, unset="limit"),
@@ -173,11 +174,10 @@ def _behaves_as(method: FunctionType, gate: _Gate) -> bool:
         stand_in.act_fn = F.gelu
     expected = _fuse(gate, stand_in)
     assert expected is not None
+    dtype, rtol = (torch.float32, 1e-5) if gate.in_fp32 else (torch.float64, 1e-9)
     # Fake tensors and selective checkpointing must not see operators that run only once.
     with _disable_current_modes():
-        sizes = torch.logspace(
-            -2, 5, 15, dtype=torch.float32, device="cpu"
-        )  # as some gates compute
+        sizes = torch.logspace(-2, 5, 15, dtype=dtype, device="cpu")
         values = torch.cat([sizes, -sizes])
         h = torch.cartesian_prod(values, values).repeat(1, 3)
         h[:, 2:4] *= 1.5  # no two columns alike, so that the layout shows
@@ -186,4 +186,4 @@ def _behaves_as(method: FunctionType, gate: _Gate) -> bool:
             actual = method(stand_in, h.clone())
         except AttributeError:
             return False
-        return actual.shape == (len(h), 3) and torch.allclose(actual, expected(h), rtol=1e-5)
+        return actual.shape == (len(h), 3) and torch.allclose(actual, expected(h), rtol=rtol)

@@ -254,6 +254,7 @@ def test_change_after_the_first_call_is_seen(change, monkeypatch):
     [
         ("F.silu(gate) * up", True),
         ("F.silu(gate) * (up + 1)", False),
+        ("F.silu(gate) * up * (1 + 1e-6)", False),
         ("F.silu(up) * gate", False),
         ("F.silu(gate.clamp(min=-5)) * up", False),
         ("F.silu(gate) * up * self.scale", False),
