@@ -81,7 +81,7 @@ def reset_weight(module: nn.Module, name: str, bias: Tensor | None) -> None:
 
 def apply_linear(
     x: Tensor,
-    weight: ModuleWeight | QuantizedWeight,
+    weight: ModuleWeight,
     adapter: Adapter | None,
     group_sizes: Sizes,
     bias: Tensor | None,
@@ -105,18 +105,18 @@ def apply_experts(
     **options: Any,
 ) -> Tensor:
     """`moe_experts`, with the module's adapters if it has any, and `after_down` before the sum."""
-    up, down = _unpacked(gate_up_proj), _unpacked(down_proj)
     adapted = "lora" in module._modules
     if not adapted and after_down is None:
+        up, down = _unpacked(gate_up_proj), _unpacked(down_proj)
         return moe_experts(x, up, down, top_k_index, top_k_weights, **options)
     options.pop("max_slots", None)  # only a bound that lets the fused layer allocate less
-    routing = route(top_k_index, down.shape[0], backend=options.get("backend"))
+    routing = route(top_k_index, down_proj.shape[0], backend=options.get("backend"))
     sizes = routing.group_sizes
     rows = routing.dispatch(as_float("x", x))  # autocast narrows x before it is copied k times
     if adapted:
-        y = _adapted_mlp(module, rows, up, down, sizes, **options)
+        y = _adapted_mlp(module, rows, gate_up_proj, down_proj, sizes, **options)
     else:
-        y = grouped_mlp(rows, up, down, sizes, **options)
+        y = grouped_mlp(rows, _unpacked(gate_up_proj), _unpacked(down_proj), sizes, **options)
     if after_down is not None:
         # Dropped slots' rows are zeros, and count as the last expert's.
         row = torch.arange(y.shape[0], device=y.device)
@@ -127,8 +127,8 @@ def apply_experts(
 def _adapted_mlp(
     module: nn.Module,
     rows: Tensor,
-    gate_up_proj: Tensor | QuantizedWeight,
-    down_proj: Tensor | QuantizedWeight,
+    gate_up_proj: ModuleWeight,
+    down_proj: ModuleWeight,
     sizes: Tensor,
     *,
     gate_up_bias: Tensor | None,
@@ -144,5 +144,5 @@ def _adapted_mlp(
     return apply_linear(a, down_proj, down_adapter, sizes, down_bias, **options)
 
 
-def _unpacked(weight: ModuleWeight | QuantizedWeight) -> Tensor | QuantizedWeight:
+def _unpacked(weight: ModuleWeight) -> Tensor | QuantizedWeight:
     return weight.quantized() if isinstance(weight, PackedWeight) else weight
