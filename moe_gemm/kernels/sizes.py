@@ -68,12 +68,12 @@ def assert_sizes(sizes: Tensor, rows: int, slab: int = 0) -> None:
 
 def upload(values: Sequence[int], device: torch.device) -> Tensor:
     """An int32 tensor on the device, sent without waiting for the GPU."""
+    if device.type == "cuda" and device.index not in (None, torch._C._cuda_getDevice()):
+        with torch.cuda.device(device):  # whose stream is the one that may be capturing
+            return upload(values, device)
     host = torch.frombuffer(array("i", values), dtype=torch.int32)  # far quicker than torch.tensor
     if device.type != "cuda":
         return host.to(device)
-    if device.index != torch._C._cuda_getDevice():
-        with torch.cuda.device(device):
-            return upload(values, torch.device("cuda", torch.cuda.current_device()))
     if len(values) > _INLINE_VALUES or torch.cuda.is_current_stream_capturing():
         host = host.pin_memory()  # torch never reuses a block that a captured graph will read again
     return host.to(device, non_blocking=True)

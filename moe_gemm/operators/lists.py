@@ -69,29 +69,32 @@ def gemm_list(
     some = next(x for x in xs if x.shape[0])
     x_at = _locate([x if count else some for x, count in zip(xs, rows, strict=True)])
     weight_at = _locate(weights)
-    x, weight, sizes, all_xs, all_weights = some, weights[0], None, None, None
-    if x_at is not None and weight_at is not None:
-        (x, x_offsets, x_unit), (weight, weight_offsets, weight_unit) = x_at, weight_at
-        sizes, x_table, weight_table = _send_tables(rows, x_offsets, weight_offsets, out.device)
-        all_xs = Scattered(xs, x_table, x_unit)
-        all_weights = Scattered(weights, weight_table, weight_unit)
-        # One row, so that a plan serves every split of the same number of rows.
-        x, weight = x.as_strided((1, x.shape[1]), x.stride()), weight.expand(len(weights), -1, -1)
     problem = Gemm(
-        x,
-        weight,
-        sizes,
+        some,
+        weights[0],
+        None,
         out,
         bias,
         options.num_sms,
         zero_tail=False,
+        check_sizes=False,
         x_scale=x_scale,
         weight_scale=weight_scale,
         fast_accum=options.fast_accum,
-        xs=all_xs,
-        weights=all_weights,
-        check_sizes=False,
     )
-    for product in members(problem, xs, weights) if sizes is None else (problem,):
-        run(product, options.backend)
+    if x_at is None or weight_at is None:
+        for member in members(problem, xs, weights):
+            run(member, options.backend)
+        return out
+    (x, x_offsets, x_unit), (weight, weight_offsets, weight_unit) = x_at, weight_at
+    sizes, x_table, weight_table = _send_tables(rows, x_offsets, weight_offsets, out.device)
+    problem = problem._replace(
+        # One row, so that a plan serves every split of the same number of rows.
+        x=x.as_strided((1, x.shape[1]), x.stride()),
+        weight=weight.expand(len(weights), -1, -1),
+        sizes=sizes,
+        xs=Scattered(xs, x_table, x_unit),
+        weights=Scattered(weights, weight_table, weight_unit),
+    )
+    run(problem, options.backend)
     return out

@@ -37,22 +37,14 @@ def test_no_host_sync(backend, dtype, entry):
     checks.assert_all_equal(result, case.run())
 
 
-def test_no_host_sync_with_sizes_in_a_list(backend, half):
-    case = cases.build("stacked", half, backend=backend)
-    expected = case.expected()
-    case.routing = cases.SIZES
-    with no_host_sync():
-        result = case.run()
-    checks.assert_all_equal(result, expected)
-
-
 @pytest.mark.parametrize("entry", ["stacked", "cat"])
 def test_tables_from_the_host_do_not_wait_for_the_gpu(backend, half, entry):
-    """Torch's debug mode cannot see a wait inside the driver."""
     case = cases.build(entry, half, backend=backend)
     expected = case.expected()
     case.routing = cases.SIZES
-    case.run()
+    with no_host_sync():
+        case.run()
+    # Torch's debug mode cannot see a wait inside the driver.
     torch.cuda._sleep(2**31)  # cycles: a second or more
     busy = torch.cuda.current_stream().record_event()
     result = case.run()

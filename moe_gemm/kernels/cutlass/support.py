@@ -10,6 +10,7 @@ from moe_gemm.kernels.cutlass.variant import Work
 
 FP8 = torch.float8_e4m3fn
 HALVES = (torch.bfloat16, torch.float16)
+_PITCH_LIMIT = 2**32  # the kernels hold the bytes between two rows in 32 bits
 
 
 def gemm_work(p: Gemm) -> Work | str:
@@ -48,7 +49,7 @@ def gemm_work(p: Gemm) -> Work | str:
             return "gated INT4 needs halves of a multiple of 16 features"
     if any(group is not None and group.unit % 16 for group in (p.xs, p.weights)):
         return "the tensors of a list must start at multiples of 16 bytes"
-    if p.xs and ((stride := p.x.stride(0) * p.x.itemsize) % 16 or not 0 < stride < 2**32):
+    if p.xs and p.x.stride(0) * p.x.itemsize not in range(16, _PITCH_LIMIT, 16):
         return "the rows of a list must be 16 bytes to 4 GiB apart, in multiples of 16"
     return _misfit(matrices, vectors) or work
 
@@ -93,7 +94,7 @@ def _misfit(matrices: dict[str, Tensor], vectors: dict[str, Tensor | None]) -> s
                 f"and {name} has shape {tuple(t.shape)}, strides {t.stride()} "
                 f"and storage offset {t.storage_offset()}"
             )
-        if name != "weight" and t.shape[-2] > 1 and t.stride(-2) * t.itemsize >= 2**32:
+        if name != "weight" and t.shape[-2] > 1 and t.stride(-2) * t.itemsize >= _PITCH_LIMIT:
             return f"the rows of {name} are more than 4 GiB apart"
     for name, vector in vectors.items():
         if vector is not None and not vector.is_contiguous():
