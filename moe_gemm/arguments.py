@@ -32,6 +32,8 @@ def check_tensor(name: str, value: Any) -> None:
         # Kernels read memory, and would miss a sign that is only a flag.
         if not torch.compiler.is_compiling() and value.is_neg():
             raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
+        if value.layout != torch.strided:
+            raise TypeError(f"{name} must be dense, got {value.layout}; pass {name}.to_dense()")
         return
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
@@ -90,10 +92,14 @@ def as_float(name: str, x: Any, autocast: bool = True) -> Tensor:
     return x.to(cast) if autocast and (cast := _autocast_dtype(x)) != dtype else x
 
 
+def detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def as_input(name: str, x: Any, autocast: bool = True) -> tuple[Tensor, Tensor | None, torch.dtype]:
     """An input's values, its scales if it is in FP8, and the dtype of the result."""
     if isinstance(x, Fp8Rows):
-        return x.data, x.scale, x.dtype
+        return detached(x.data), detached(x.scale), x.dtype
     x = as_float(name, x, autocast)
     return x, None, x.dtype
 
@@ -121,12 +127,13 @@ def as_weight(
     name: str, weight: Any, x: Tensor, dtype: torch.dtype, ndim: int = 3, autocast: bool = True
 ) -> Weight:
     """A weight in any format, with `ndim` dimensions, that can multiply x."""
+    # Quantizing by hand keeps requires_grad, and a gradient of the data would lack its scale.
     if isinstance(weight, Fp8Weight):
-        result = Weight(weight.data, weight.scale)
+        result = Weight(detached(weight.data), detached(weight.scale))
         check_device(name, weight.data, x.device)
     elif isinstance(weight, Int4Weight):
         packing = weight.group_size, int(weight.shuffled), weight.in_features
-        result = Weight(weight.data, weight.scale, weight.zero, packing)
+        result = Weight(weight.data, detached(weight.scale), detached(weight.zero), packing)
         check_device(name, weight.data, x.device)
     else:
         result = Weight(_as_parameter(name, weight, x, dtype, autocast))

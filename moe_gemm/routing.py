@@ -1,5 +1,6 @@
 """`route`: from each token's experts to the row order that grouped products need."""
 
+from numbers import Integral
 from typing import NamedTuple
 
 from torch import Tensor
@@ -57,7 +58,8 @@ def route(top_k_index: Tensor, num_experts: int, *, backend: str | None = None) 
     """
     arguments.check_ids("top_k_index", top_k_index)
     arguments.check_backend(backend)
-    if not isinstance(num_experts, int) or not 1 <= num_experts <= MAX_GROUPS:
+    if not isinstance(num_experts, Integral) or not 1 <= num_experts <= MAX_GROUPS:
         raise ValueError(f"num_experts must be from 1 to {MAX_GROUPS}, got {num_experts!r}")
-    sizes, token, row, _ = sort_slots(top_k_index, None, num_experts, top_k_index.numel(), backend)
+    slots = top_k_index.numel()
+    sizes, token, row, _ = sort_slots(top_k_index, None, int(num_experts), slots, backend)
     return Routing(sizes, token, row, backend)

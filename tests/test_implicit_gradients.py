@@ -55,8 +55,10 @@ def test_implicit_gradients_are_written_out(name):
         for _ in range(PLAIN_CALLS + 1):  # so that the backward is replayed
             (expected,) = torch.autograd.grad(y, x, -dy, retain_graph=True)
         (negated,) = torch.autograd.grad(y, x, torch._neg_view(dy), retain_graph=True)
+        (sparse,) = torch.autograd.grad(y, x, (-dy).to_sparse(), retain_graph=True)
         (zero,) = torch.autograd.grad(y.sgn().sum(), x)  # sgn is the derivative of an L1 loss
     assert torch.equal(negated, expected)
+    assert torch.equal(sparse, expected)
     assert not zero.any()
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from moe_gemm.autograd.transforms import refuse_tangents, refuse_wrapped_gradients
 from moe_gemm.operators import recording
 from moe_gemm.operators.replay import is_intercepted
 
@@ -18,15 +19,18 @@ _WORK_PER_WEIGHT = 256
 
 def needs_graph(*tensors: Tensor | None) -> bool:
     """Whether a call on these tensors has to go through a Function."""
+    if forward_ad._current_level >= 0:
+        refuse_tangents(tensors)
     if torch.is_grad_enabled():
+        if torch._C._are_functorch_transforms_active():
+            refuse_wrapped_gradients(tensors)
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    # A Function refuses forward-mode tangents, which a bare kernel would silently drop.
-    return forward_ad._current_level >= 0
+    return False
 
 
-def apply(function: Any, *args: Any) -> Tensor:
+def apply(function: Any, *args: Any) -> Any:
     """`function.apply(*args)`, for a call that `needs_graph`.
 
     In eager mode the forward runs first, and its result then joins the graph, so the forward can be
@@ -35,7 +39,7 @@ def apply(function: Any, *args: Any) -> Tensor:
     if torch.compiler.is_compiling():
         # Given one tensor twice, Dynamo breaks the graph, or in torch 2.11 drops one gradient.
         args = tuple([arg.view_as(arg) if isinstance(arg, Tensor) else arg for arg in args])
-    if is_intercepted() or forward_ad._current_level >= 0:
+    if is_intercepted():
         return function.apply(*args)
     ctx, recorder = _Context(), recording.current()
     set_grad_enabled = recorder.set_grad_enabled if recorder else torch._C._set_grad_enabled
@@ -60,17 +64,22 @@ class _Context:
 
 
 @functools.cache
-def _joiner(function: Any) -> Callable[..., Tensor]:
+def _joiner(function: Any) -> Callable[..., Any]:
     """Applies a twin of the Function, whose last argument is the outcome of the forward."""
 
-    def forward(ctx: Any, *args: Any) -> Tensor:
+    def forward(ctx: Any, *args: Any) -> Any:
         out, saved, ctx.constants = args[-1]
         ctx.save_for_backward(*saved)
         return out
 
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *function.backward(ctx, gradient), None
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return *function.backward(ctx, *gradients), None
 
+    # If a compiled function calls backward(), Dynamo would trace this half of an eager call. This
+    # is `torch.compiler.disable` without its slow import and its time on each call.
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(backward.__code__, skip)
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     twin = type(function.__name__, (torch.autograd.Function,), methods)
     # Function.apply only adds handling for functorch, which never gets here.
@@ -129,11 +138,16 @@ def taken_over(ctx: Any, saved: Tensor) -> Tensor:
 def in_memory(gradient: Tensor) -> Tensor:
     """Writes out a gradient that autograd left implicit, since kernels read its address.
 
-    The second derivative of `abs` is zeros with no storage, and a conjugate's sign is only a flag.
+    The second derivative of `abs` is zeros with no storage, a conjugate's sign is only a flag, and
+    an embedding's gradient may be sparse. A tangent is refused: it too is not in that memory.
     """
-    if not torch.compiler.is_compiling() and (gradient._is_zerotensor() or gradient.is_neg()):
-        return gradient.clone()
-    return gradient
+    if torch.compiler.is_compiling():
+        return gradient
+    if forward_ad._current_level >= 0:
+        refuse_tangents([gradient])
+    if gradient.is_sparse:
+        return gradient.to_dense()
+    return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() else gradient
 
 
 def packed_rows(gradient: Tensor) -> Tensor:

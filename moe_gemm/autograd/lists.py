@@ -78,7 +78,8 @@ class _GemmList(torch.autograd.Function):
             if weight_scale is None:
                 dx = gemm_list([dys[g] for g in chosen], [weights[g].T for g in chosen], options)
             else:  # stacked column-major, which is the transposed copy that an FP8 dgrad needs
-                data = torch.stack([weights[g].T for g in chosen]).mT
+                data = torch.stack([weights[g].view(torch.uint8).T for g in chosen]).mT
+                data = data.view(weights[0].dtype)  # as bytes, since autocast cannot stack FP8
                 weight = Weight(data, torch.stack([weight_scale[g] for g in chosen]))
                 stacked, sizes = stack(chosen)
                 dx = gemm(stacked, None, weight, sizes, None, True, options)

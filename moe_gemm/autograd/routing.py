@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_gemm.autograd.common import in_memory, needed_gradients, needs_graph
+from moe_gemm.autograd.common import apply, in_memory, needed_gradients, needs_graph
 from moe_gemm.operators import routing
 
 
@@ -23,7 +23,7 @@ def combine(
 ) -> Tensor:
     """`out[t]` is the sum of `weights[t, j] * y[row[t, j]]` over the slots not dropped."""
     if needs_graph(y, weights):
-        return _Combine.apply(y, weights, token, row, backend)
+        return apply(_Combine, y, weights, token, row, backend)
     return routing.combine(y, row, weights, backend)
 
 
@@ -31,8 +31,9 @@ def _spread(
     x: Tensor, weights: Tensor | None, y: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor]:
     """`rest` is what `routing.spread` takes after these."""
-    spread = _Spread.apply if needs_graph(x, weights, y) else routing.spread
-    return spread(x, weights, y, *rest)
+    if needs_graph(x, weights, y):
+        return apply(_Spread, x, weights, y, *rest)
+    return routing.spread(x, weights, y, *rest)
 
 
 class _Combine(torch.autograd.Function):
@@ -42,7 +43,7 @@ class _Combine(torch.autograd.Function):
     ) -> Tensor:
         needs_y = weights is not None and weights.requires_grad
         ctx.save_for_backward(y if needs_y else None, weights, token, row)
-        ctx.backend = backend
+        ctx.constants = backend
         return routing.combine(y, row, weights, backend)
 
     @staticmethod
@@ -50,7 +51,7 @@ class _Combine(torch.autograd.Function):
         y, weights, token, row = ctx.saved_tensors
         needs_y, needs_weights = needed_gradients(ctx)[:2]
         y = y if needs_weights else None
-        dy, dweights = _spread(in_memory(gradient), weights, y, token, row, needs_y, ctx.backend)
+        dy, dweights = _spread(in_memory(gradient), weights, y, token, row, needs_y, ctx.constants)
         return dy if needs_y else None, dweights if needs_weights else None, None, None, None
 
 

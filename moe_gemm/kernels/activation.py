@@ -121,11 +121,25 @@ def resolve_activation(activation: str | Gate) -> Gate:
             raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, got {activation!r}")
         return ACTIVATIONS[activation]
     if isinstance(activation, Activation):
-        if activation.function not in _FUNCTIONS or not activation.limit >= 0:
-            raise ValueError(
-                f"activation must have a function in {_FUNCTIONS} and a limit of at least 0, "
-                f"got {activation}"
-            )
+        _check(activation)
     elif not callable(activation):
         raise TypeError(f"activation must be a name or a callable, got {type(activation).__name__}")
     return activation
+
+
+def _check(activation: Activation) -> None:
+    function, gated, _, alpha, limit, up_offset = activation
+    if isinstance(alpha, Tensor) or isinstance(limit, Tensor) or isinstance(up_offset, Tensor):
+        raise TypeError(
+            "activation's constants must be numbers, got a tensor: one that changes or is trained "
+            "needs a callable"
+        )
+    if function not in _FUNCTIONS or not limit >= 0:
+        expected = f"a function in {_FUNCTIONS} and a limit of at least 0"
+    elif alpha != 1 and function != "silu":
+        expected = 'no alpha, which only "silu" uses'
+    elif not gated and (limit != math.inf or up_offset != 0):
+        expected = "no limit or up_offset, which only a gated one uses"
+    else:
+        return
+    raise ValueError(f"activation must have {expected}, got {activation}")

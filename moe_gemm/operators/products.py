@@ -15,6 +15,7 @@ from moe_gemm.kernels.contract import (
 from moe_gemm.kernels.sizes import check_sizes, sizes_from_offsets, upload
 from moe_gemm.operators import fp8
 from moe_gemm.operators.library import Options, Weight, operator
+from moe_gemm.operators.overlap import check_unshared
 from moe_gemm.operators.recording import every_time, run
 
 
@@ -101,6 +102,7 @@ def gemm_into(
     out: Tensor,
 ) -> None:
     """`gemm` into the caller's tensor."""
+    check_unshared(out, x, weight.data)
     run(gemm_problem(x, x_scale, weight, sizes, None, transposed, options, out), options.backend)
 
 
@@ -161,6 +163,7 @@ def wgrad_into(
     dy: Tensor, x: Tensor, sizes: Tensor | None, accumulate: bool, options: Options, out: Tensor
 ) -> None:
     """`wgrad` into, or added to, the caller's tensor."""
+    check_unshared(out, dy, x)
     run_wgrad(dy, x, sizes, options, out, accumulate)
 
 

@@ -19,7 +19,9 @@ from moe_gemm.kernels import dispatch
 from moe_gemm.kernels.contract import Problem
 from moe_gemm.kernels.memory import direct_allocator
 
-_KEYED_PROPERTIES = "device dtype is_cpu is_cuda is_meta itemsize ndim requires_grad shape".split()
+_KEYED_PROPERTIES = (
+    "device dtype is_cpu is_cuda is_meta itemsize layout ndim requires_grad shape".split()
+)
 _KEYED_READS = frozenset(
     [getattr(Tensor, name).__get__ for name in _KEYED_PROPERTIES]
     + [Tensor.__len__, Tensor.dim, Tensor.is_contiguous, Tensor.numel, Tensor.size, Tensor.stride]

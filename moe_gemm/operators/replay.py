@@ -27,11 +27,12 @@ _BY_FIELDS: set[type] = set()
 
 
 def is_intercepted() -> bool:
-    """Whether a compiler, a dispatch mode or a functorch transform has to see operators."""
+    """Whether a compiler, tracer, dispatch mode or functorch transform has to see operators."""
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
     )
 
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import moe_gemm
-from moe_gemm import ops
+from moe_gemm import Activation, ops
 from moe_gemm.kernels.contract import MAX_DIMENSION, MAX_GROUPS
+from moe_gemm.operators.replay import PLAIN_CALLS
 from tests.conformance import cases
 from tests.support import machine
 
@@ -110,6 +111,8 @@ def test_bad_options(name):
     ("moe_experts", {"top_k_index": ones(11, 2, dtype=torch.int64)}, ["12", "11"]),
     ("route", {"top_k_index": ones(12, dtype=torch.int64)}, ["2-D", "[12]"]),
     ("route", {"num_experts": 0}, ["1", "0"]),
+    ("moe_experts", {"activation": Activation("relu", gated=False, limit=6)}, ["no limit"]),
+    ("moe_experts", {"activation": Activation("gelu", alpha=2)}, ["no alpha"]),
     ("fprop", {"out": ones(12, 16)}, ["[12, 24]", "[12, 16]"]),
     ("fprop", {"out": ones(12, 24)}, ["overlap"]),
     ("dgrad", {"dy": ones(12, 16)}, ["24", "16"]),
@@ -123,6 +126,8 @@ def test_bad_shapes_and_values(name, changes, words):
 @table(
     ("grouped_linear", {"x": ones(12, 16, dtype=torch.int32)}, ["float", "int32"]),
     ("grouped_linear", {"x": [[1.0]]}, ["tensor", "list"]),
+    ("grouped_linear", {"x": ones(12, 16).to_sparse()}, ["dense", "sparse"]),
+    ("moe_experts", {"activation": Activation("silu", alpha=ones())}, ["numbers", "tensor"]),
     ("grouped_linear", {"weight": ones(3, 24, 16).float()}, ["bfloat16", "float32"]),
     ("grouped_linear", {"bias": ones(3, 24).half()}, ["bfloat16", "float16"]),
     ("grouped_linear", {"group_sizes": ones(3).float()}, ["int32", "float32"]),
@@ -193,6 +198,22 @@ def test_a_refused_call_leaves_out_as_it_was():
     out = ones(3, 24, 16).float()
     assert_refused("wgrad", {"group_sizes": [4, 8, 12], "out": out}, ["24"])
     assert (out == 1).all()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_out_may_lie_between_an_inputs_rows_but_not_on_them(compiled):
+    def fprop(x, out):
+        return ops.fprop(x, ones(3, 16, 16).contiguous(), [4, 4, 4], out=out)
+
+    call = torch.compile(fprop, backend="eager", fullgraph=True) if compiled else fprop
+    buffer = ones(13, 32).contiguous()
+    x = buffer[:12, :16]
+    for _ in range(PLAIN_CALLS + 2):
+        assert (call(x, buffer[1:, 16:]) == 16).all()
+    for out in x, buffer[1:, :16], buffer[:12, 8:24]:
+        with pytest.raises(ValueError, match="out must not share memory"):
+            call(x, out)
+    assert (x == 1).all()
 
 
 def test_a_named_back_end_that_cannot_serve_says_why():

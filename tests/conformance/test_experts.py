@@ -267,3 +267,14 @@ def test_combine_sums_in_fp32(device):
     y = torch.tensor([256.0, 1, 1, 1, 1, 1, 1, -256], dtype=torch.bfloat16, device=device)
     total = routing.combine(y[:, None].repeat(1, 8), torch.ones_like(y)[None])
     assert total.dtype == torch.bfloat16 and total.tolist() == [[6.0] * 8]
+
+
+def test_an_fp32_router_gradient_may_pass_the_range_of_fp16(device):
+    up, down, x = (
+        torch.zeros(s, device=device).half() for s in ((1, 32, 16), (1, 16, 16), (1, 16))
+    )
+    index = torch.zeros(1, 1, dtype=torch.int64, device=device)
+    weights = torch.ones(1, 1, device=device, requires_grad=True)
+    y = moe_gemm.moe_experts(x, up, down, index, weights, down_bias=x + 1)
+    y.backward(x + 5000)
+    assert weights.grad.item() == 16 * 5000

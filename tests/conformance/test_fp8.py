@@ -233,3 +233,22 @@ def test_fnuz_bits_mean_half_as_much():
         for dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
     )
     checks.assert_rows_within(fnuz, plain.double() / 2, 1e-5)
+
+
+def test_operands_quantized_by_hand_get_no_gradient(device):
+    """A cast to FP8 keeps requires_grad."""
+    x, weight = (torch.randn(16, 16, device=device, requires_grad=True) for _ in range(2))
+    scale, dtype = torch.ones(16, device=device, requires_grad=True), fp8.fp8_dtype(device)
+    quantized = Fp8Weight(weight.to(dtype), scale)
+    assert not moe_gemm.linear(Fp8Rows(x.to(dtype), scale), quantized).requires_grad
+    moe_gemm.linear(x.bfloat16(), quantized).sum().backward()
+    assert (x.grad is None, weight.grad, scale.grad) == (False, None, None)
+
+
+def test_a_lists_backward_runs_inside_autocast(device):
+    weights = moe_gemm.quantize(inputs.normal(2, 16, 16, dtype=torch.bfloat16), "fp8")
+    x = inputs.normal(8, 16, dtype=torch.bfloat16).requires_grad_()
+    y = moe_gemm.grouped_linear_list(x.chunk(2), [weights[0], weights[1]], cat=True).sum()
+    (expected,) = torch.autograd.grad(y, x, retain_graph=True)
+    with torch.autocast(device.type, torch.bfloat16):
+        assert torch.equal(torch.autograd.grad(y, x)[0], expected)
