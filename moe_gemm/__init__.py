@@ -15,7 +15,8 @@ from moe_gemm.functional import (
 from moe_gemm.kernels.activation import Activation
 from moe_gemm.layers import GroupedLinear, MoE, MoEExperts, MoEOutput, TopKRouter
 from moe_gemm.layers.convert import quantize_experts
-from moe_gemm.layers.lora import add_lora, load_lora, merge_lora, save_lora
+from moe_gemm.layers.lora import add_lora, merge_lora
+from moe_gemm.layers.lora_files import load_lora, save_lora
 from moe_gemm.quantized import Fp8Rows, Fp8Weight, Int4Weight, QuantizedWeight, quantize
 from moe_gemm.routing import Routing, route
 

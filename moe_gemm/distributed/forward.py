@@ -52,6 +52,7 @@ class ParallelForward:
         return run(x, top_k_index, top_k_weights)
 
     def _run(self, x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        self._check_shards()
         x = arguments.as_float("x", x)  # autocast comes first, so that fewer bytes travel
         arguments.check_rows("x", x)
         if x.device != self.device:
@@ -70,6 +71,17 @@ class ParallelForward:
         )
         sums = self.local_forward(rows, ids, weights, max_slots=plan.slots)
         return plan.exchange.collect(sums)[0]
+
+    def _check_shards(self) -> None:
+        """The ids that arrive count from this rank's first expert, and would suit any weights."""
+        share = self.num_experts // self.size
+        for name, parameter in self.layer._parameters.items():
+            local = getattr(parameter, "_local_tensor", parameter)
+            if local is not None and local.shape[0] != share:
+                raise ValueError(
+                    f"{name} must hold this rank's {share} experts, got {local.shape[0]}: load "
+                    "whole weights before parallelize_experts, or with set_model_state_dict"
+                )
 
     def _plan(self, x: Tensor, ids: Tensor, weights: Tensor) -> _Plan:
         """Routes the tokens to ranks, and learns in the one host sync what the others will send.

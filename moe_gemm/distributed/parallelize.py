@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 from moe_gemm.distributed.forward import ParallelForward
-from moe_gemm.integrations.transformers import experts_forward, is_experts
+from moe_gemm.integrations.transformers import chosen_forward, is_experts
 from moe_gemm.layers import MoEExperts
 
 if TYPE_CHECKING:
@@ -45,11 +45,14 @@ def parallelize_experts[Module: nn.Module](
     for name, layer in layers.items():
         _check_layer(f"module.{name}" if name else "module", layer, device_mesh.size())
 
+    shards: dict[int, nn.Parameter] = {}  # by id: ties are kept, and whole weights are freed
     for layer in layers.values():
         num_experts = _num_experts(layer)
-        for name, whole in list(layer.named_parameters(recurse=False)):
-            shard = distribute_tensor(whole.detach(), device_mesh, [Shard(0)])
-            layer.register_parameter(name, nn.Parameter(shard, whole.requires_grad))
+        for name, whole in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            if id(whole) not in shards:
+                shard = distribute_tensor(whole.detach(), device_mesh, [Shard(0)])
+                shards[id(whole)] = nn.Parameter(shard, whole.requires_grad)
+            layer.register_parameter(name, shards[id(whole)])
         layer.forward = ParallelForward(layer, num_experts, device_mesh, average_gradients)
 
     # With fewer ranks in the mesh, experts have replicas, which DDP would leave to drift apart.
@@ -98,10 +101,8 @@ def _check_layer(name: str, layer: nn.Module, ranks: int) -> None:
 
 
 def _check_implementation(name: str, layer: Any) -> None:
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
-    chosen = layer.config._experts_implementation
-    if getattr(ALL_EXPERTS_FUNCTIONS.get(chosen), "func", None) is not experts_forward:
+    if chosen_forward(layer) is None:
+        chosen = layer.config._experts_implementation
         raise ValueError(f"{name} must have experts_implementation='moe_gemm', got {chosen!r}")
 
 
@@ -112,7 +113,7 @@ def _hide_from_ddp(module: nn.Module) -> None:
         f"{prefix}.{name}" if prefix else name
         for prefix, layer in module.named_modules(remove_duplicate=False)
         if isinstance(layer.forward, ParallelForward)
-        for name, _ in layer.named_parameters()
+        for name, _ in layer.named_parameters(remove_duplicate=False)
     ]
     names += getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)

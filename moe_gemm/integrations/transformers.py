@@ -2,14 +2,14 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moe_gemm.integrations.gates import activation_of
-from moe_gemm.layers.packed import PackedWeight
-from moe_gemm.layers.products import Adapter, apply_experts
+from moe_gemm.layers.products import apply_experts
 
 __all__ = ["activation_of", "experts_forward", "register"]
 
@@ -30,7 +30,7 @@ def register(
     """Makes `experts_implementation=name` run `moe_experts`, with these options."""
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    _find_later_options()
+    find_later_options()
     forward = functools.partial(
         experts_forward,
         precision=precision,
@@ -41,7 +41,7 @@ def register(
     ALL_EXPERTS_FUNCTIONS.register(name, forward)
 
 
-def _find_later_options() -> None:
+def find_later_options() -> None:
     """A new option may change what experts compute, so those that set one have to be refused."""
     from transformers.integrations.moe import use_experts_implementation
 
@@ -55,56 +55,13 @@ def is_experts(module: nn.Module) -> bool:
     return all(hasattr(module, flag) for flag in _FLAGS)
 
 
-def bind_forward(module: Any) -> None:
-    """Makes one experts module run `experts_forward`, with the options it has from `register`.
-
-    Quantized weights and adapters cannot rely on the model's `experts_implementation`: it can be
-    changed later, and another implementation would ignore adapters without a word.
-    """
+def chosen_forward(module: Any) -> Callable[..., Tensor] | None:
+    """The module's `experts_implementation`, if that is one from `register`."""
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-    _find_later_options()
-    chosen: Any = ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation)
-    options = chosen.keywords if getattr(chosen, "func", None) is experts_forward else {}
-    # Accelerate's device hooks keep the forward that they wrap under another name.
-    name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-    setattr(module, name, functools.partial(experts_forward, module, **options))
-
-
-@functools.cache
-def guard_save_pretrained() -> None:
-    """Makes `save_pretrained` refuse models whose experts are quantized or have adapters.
-
-    `from_pretrained` would drop the adapters and give quantized experts random weights. The class
-    is wrapped, since a caller may convert one layer, from which its model cannot be reached.
-    """
-    from transformers import PreTrainedModel
-
-    save = PreTrainedModel.save_pretrained
-
-    @functools.wraps(save)
-    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        _check_savable(self)
-        return save(self, *args, **kwargs)
-
-    PreTrainedModel.save_pretrained = save_pretrained
-
-
-def _check_savable(model: nn.Module) -> None:
-    parts = {type(part) for m in model.modules() if is_experts(m) for part in m.modules()}
-    if PackedWeight in parts:
-        raise ValueError(
-            "save_pretrained cannot store experts from quantize_experts: from_pretrained would "
-            "give them random weights. Use torch.save(model.state_dict(), path), and load that "
-            "into a model converted in the same way; or save only the adapters, if it has any, "
-            "with moe_gemm.save_lora(model, directory). In a Trainer, override save_model"
-        )
-    if Adapter in parts:
-        raise ValueError(
-            "save_pretrained cannot store adapters from add_lora: from_pretrained would drop "
-            "them. Use moe_gemm.save_lora(model, directory), or call moe_gemm.merge_lora(model) "
-            "first. In a Trainer, override save_model"
-        )
+    chosen = ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation)
+    ours = isinstance(chosen, functools.partial) and chosen.func is experts_forward
+    return chosen if ours else None
 
 
 def experts_forward(

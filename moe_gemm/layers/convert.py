@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from moe_gemm.integrations.transformers import bind_forward, guard_save_pretrained, is_experts
+from moe_gemm.integrations.converted import bind_forward
+from moe_gemm.integrations.transformers import is_experts
 from moe_gemm.layers.experts import MoEExperts
 from moe_gemm.layers.grouped_linear import GroupedLinear
 from moe_gemm.layers.packed import PackedWeight, check_before_loading
@@ -36,7 +37,6 @@ class Experts(NamedTuple):
     def use_our_forward(self) -> None:
         if not isinstance(self.module, GroupedLinear | MoEExperts):
             bind_forward(self.module)
-            guard_save_pretrained()
 
 
 def find_experts(model: nn.Module, allow_sharded: bool = False) -> list[Experts]:
@@ -52,8 +52,10 @@ def find_experts(model: nn.Module, allow_sharded: bool = False) -> list[Experts]
             path = ".".join(part for part in path.split(".") if part not in _WRAPPED)
             found.append(Experts(path, module, names))
             _check_weights(found[-1])
-            if not allow_sharded and any(hasattr(p, "placements") for p in module.parameters()):
-                raise ValueError(f"{path or 'model'} must not be sharded yet, but holds DTensors")
+            if not allow_sharded and _is_sharded(module):
+                raise ValueError(
+                    f"{path or 'model'} must not be sharded yet, but holds DTensors or is in FSDP"
+                )
     if not found:
         raise ValueError(
             "model must hold a GroupedLinear, an MoEExperts or transformers experts that support "
@@ -99,13 +101,19 @@ def quantize_experts(
     return model
 
 
+def _is_sharded(module: nn.Module) -> bool:
+    """After a forward, FSDP may leave plain parameters in place, which are only temporary."""
+    in_fsdp = getattr(module, "_is_fsdp_managed_module", False)
+    return in_fsdp or any(hasattr(p, "placements") for p in module.parameters())
+
+
 def _check_weights(experts: Experts) -> None:
     """Refuses parametrized and already compressed weights, which others' code interprets."""
     expected = 1 if isinstance(experts.module, GroupedLinear) else 2
     if len(experts.names) != expected:
         raise ValueError(
             f"{experts.path or 'model'} must have {expected} stacked weights as parameters of its "
-            f"own, got {experts.names}"
+            f"own, got {experts.names}: remove any pruning or parametrization first"
         )
     for name in experts.names:
         weight = getattr(experts.module, name)

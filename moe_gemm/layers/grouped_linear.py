@@ -96,7 +96,9 @@ class GroupedLinear(KernelModule):
     def to_linears(self) -> nn.ModuleList:
         """Returns a copy of each group as an nn.Linear."""
         if self._modules:
-            raise ValueError("to_linears needs a full-precision weight, with any adapter merged")
+            raise ValueError(
+                "to_linears needs a full-precision weight with no adapter or parametrization"
+            )
         linears = nn.ModuleList(
             nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
             for _ in range(self.num_groups)

@@ -47,6 +47,11 @@ class PackedWeight(nn.Module):
 
     def quantized(self) -> QuantizedWeight:
         """The weight as the functions take it. It shares this module's memory."""
+        if self.format.numel() != 1:
+            raise RuntimeError(
+                "quantized experts must be loaded by load_state_dict, but their buffers were "
+                "replaced by a state dict's tensors, which are stored in another form"
+            )
         if self.bits == 8:
             return Fp8Weight(self.data.view(self.data_dtype), self.scale, self.dtype)
         layout = self.group_size, self.shape[-1], self.shuffled
@@ -106,9 +111,9 @@ class PackedWeight(nn.Module):
     def _hold(self, weight: QuantizedWeight) -> None:
         self.data_dtype = weight.data.dtype
         self.shuffled = isinstance(weight, Int4Weight) and weight.shuffled
-        # Loaders that broadcast a checkpoint drop keys that name no buffer. This one is not a valid
-        # header, so that a copy of the buffers, which may be shuffled, is refused as a state dict.
-        self.register_buffer("format", weight.data.new_zeros(len(_HEADER), dtype=torch.int64))
+        # Loaders that broadcast a checkpoint drop keys that name no buffer. This one is unlike a
+        # header, so that neither the buffers nor a state dict can be taken for the other.
+        self.register_buffer("format", weight.data.new_zeros(1, dtype=torch.int64))
         for name, tensor in _tensors(weight).items():
             self.register_buffer(name, tensor.view(torch.uint8) if name == "data" else tensor)
 
@@ -138,6 +143,7 @@ class PackedWeight(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # No shuffling here: torch.load's legacy format fills the tensors only afterwards.
         super().__setstate__(state | {"_mirror": Mirror()})
+        self.format = self.format.new_zeros(1)  # 0.1.0 pickled four zeros
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         clone = memo[id(self)] = type(self).__new__(type(self))

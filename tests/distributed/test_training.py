@@ -47,6 +47,22 @@ def test_ddp(ranks, parallel, empty):
     check_training(DistributedDataParallel(model), single, token_counts(empty))
 
 
+@on_two
+def test_tied_experts_stay_tied(ranks):
+    single = Model()
+    single.blocks[1].experts.down_proj = single.blocks[0].experts.down_proj
+    model = parallelize_experts(copy.deepcopy(single), world_mesh())
+    check_training(DistributedDataParallel(model), single, token_counts())
+
+
+@on_two
+def test_whole_weights_assigned_to_parallel_experts_are_refused(ranks):
+    model = parallelize_experts(Model(), world_mesh())
+    model.load_state_dict(Model().state_dict(), assign=True)
+    with pytest.raises(ValueError, match="must hold this rank's 4 experts, got 8"):
+        model(torch.randn(4, HIDDEN, dtype=torch.float64))
+
+
 @on_four
 def test_ddp_does_not_skip_experts_that_have_replicas(ranks):
     model = parallelize_experts(Model(), grid_mesh(2)["ep"])

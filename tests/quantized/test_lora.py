@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -154,6 +154,29 @@ def test_we_load_pefts_adapters(targets, rslora, tmp_path):
     assert models.relative_error(load_lora(model, tmp_path)(x), theirs(x)) < 1e-5
 
 
+@pytest.mark.parametrize("rslora", [False, True])
+def test_ranks_that_differ_by_weight_come_from_peft_and_go_back(rslora, tmp_path, device):
+    """PEFT doubles the rank and alpha of the weight that stands for gate_proj and up_proj."""
+    peft = pytest.importorskip("peft")
+    base, text = models.causal_lm("qwen3_moe"), torch.arange(12, device=device)[None]
+    config = peft.LoraConfig(
+        r=4,
+        target_modules=["gate_proj", "up_proj", "down_proj"],
+        alpha_pattern={r"layers\.1\..*\.down_proj": 3},
+        use_rslora=rslora,
+    )
+    theirs = models.randomize_adapters(peft.get_peft_model(copy.deepcopy(base), config))
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = load_lora(copy.deepcopy(base), tmp_path / "theirs")
+    adapters = ours.model.layers[0].mlp.experts.lora
+    assert (adapters.gate_up_proj.rank, adapters.down_proj.rank) == (8, 4)
+    save_lora(ours, tmp_path / "ours")
+    expected = theirs(text).logits
+    assert models.relative_error(base(text).logits, expected) > 0.02
+    for model in ours, peft.PeftModel.from_pretrained(base, tmp_path / "ours"):
+        assert models.relative_error(model(text).logits, expected) < 1e-4
+
+
 def test_loading_keeps_the_parameters_of_existing_adapters(tmp_path):
     base, x = models.layer("experts"), models.tokens()
     source, target = adapted(copy.deepcopy(base)), adapted(base, alpha=1)
@@ -218,6 +241,22 @@ def test_a_wrapped_model_trains_and_saves_under_its_own_names(wrap, one_rank, tm
     assert torch.equal(load_lora(base, tmp_path)(x), y)
 
 
+def test_the_copies_that_fsdp_keeps_after_a_forward_are_not_merged_into_or_saved(
+    one_rank, tmp_path
+):
+    base, x = models.layer("experts"), models.tokens()
+    model = adapted(copy.deepcopy(base))
+    expected = model(x)
+    fully_shard(model, mp_policy=MixedPrecisionPolicy(HALF), reshard_after_forward=False)
+    with torch.no_grad():
+        model(x)
+    for convert in merge_lora, int4:
+        with pytest.raises(ValueError, match="experts must not be sharded"):
+            convert(model)
+    save_lora(model, tmp_path)
+    assert torch.equal(load_lora(base, tmp_path)(x), expected)
+
+
 B = "base_model.model.experts.lora_B.weight"
 
 
@@ -228,7 +267,8 @@ B = "base_model.model.experts.lora_B.weight"
         (f"{B} must be finite", lambda tensors, _: tensors[B].fill_(torch.nan)),
         (f"must hold {B}", lambda tensors, _: tensors.pop(B)),
         ("nothing else.*q_proj", lambda tensors, _: tensors.update(q_proj=torch.ones(1))),
-        ("alpha_pattern", lambda _, config: config.update(alpha_pattern={"down_proj": 1})),
+        ("must have shape", lambda _, config: config.update(rank_pattern={"down_proj": 2})),
+        ("alpha must be", lambda _, config: config.update(alpha_pattern={"down_proj": "1"})),
         ("peft_type", lambda _, config: config.update(peft_type="IA3")),
     ],
 )

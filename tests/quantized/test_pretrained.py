@@ -1,12 +1,15 @@
 """Saving and loading transformers models whose experts are quantized or have adapters."""
 
 import copy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from moe_gemm import add_lora, load_lora, merge_lora, quantize_experts
+from moe_gemm.integrations.transformers import register
 from tests.quantized import models
 from tests.support import machine
 
@@ -45,6 +48,36 @@ def test_save_pretrained_refuses_before_it_writes(kind, convert, advice, part, t
     with pytest.raises(ValueError, match=f"save_pretrained cannot store.*{advice}"):
         model.save_pretrained(tmp_path / "saved")
     assert not any(tmp_path.iterdir())
+
+
+def test_peft_does_not_save_a_model_without_the_expert_adapters_that_it_trains(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    model = peft.get_peft_model(lora(int4(models.causal_lm("qwen3_moe"))), config)
+    adapters = model.get_base_model().model.layers[0].mlp.experts.lora.requires_grad_()
+    with pytest.raises(ValueError, match="cannot store adapters from add_lora"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+    adapters.requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_a_new_process_that_unpickles_the_model_is_guarded_too(tmp_path):
+    torch.save(int4(models.causal_lm("qwen3_moe")).cpu(), tmp_path / "model.pt")
+    script = "import torch; torch.load('model.pt', weights_only=False).save_pretrained('saved')"
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert b"save_pretrained cannot store experts" in run.stderr
+
+
+def test_a_converted_model_follows_the_options_of_its_implementation():
+    model = lora(models.causal_lm("qwen3_moe"))
+    expected = logits(model)
+    register("moe_gemm_fp8", precision="fp8")
+    model.set_experts_implementation("moe_gemm_fp8")
+    assert 0 < models.relative_error(logits(model), expected) < 0.2
+    model.set_experts_implementation("eager")
+    assert torch.equal(logits(model), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)

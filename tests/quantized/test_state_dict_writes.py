@@ -126,3 +126,36 @@ def test_a_write_reaches_a_traced_module():
     for source in (build(), build()):
         write(state, source)
         assert_alike(traced, source)
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_a_state_dict_cannot_stand_in_for_the_buffers(format):
+    """Its nibbles are in another order, and its FP8 values are not bytes."""
+    model = quantize_experts(models.layer("experts"), format, group_size=32, progress=False)
+    x, state = models.tokens(), model.state_dict()
+    expected = model(x)
+    with pytest.raises(RuntimeError, match="must be loaded by load_state_dict"):
+        torch.func.functional_call(model, state, (x,))
+    buffers = dict(model.named_buffers())
+    assert torch.equal(torch.func.functional_call(model, buffers, (x,)), expected)
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_accelerates_loader_is_stopped(format, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model = quantize_experts(models.layer("experts"), format, group_size=32, progress=False)
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    with pytest.raises(ValueError, match='"format"'):
+        accelerate.load_checkpoint_in_model(model, str(tmp_path / "state.pt"), {"": "cpu"})
+
+
+def test_a_module_that_the_first_release_pickled_opens():
+    model = quantize_experts(models.layer("experts"), "int4", group_size=32, progress=False)
+    x, weight = models.tokens(), model.experts.down_proj
+    expected = model(x)
+    state = weight.__getstate__()
+    state["_buffers"] = state["_buffers"] | {"format": weight.format.new_zeros(4)}
+    opened = object.__new__(type(weight))
+    opened.__setstate__(state)
+    model.experts.down_proj = opened
+    assert models.relative_error(model(x), expected) < 1e-5
