@@ -29,8 +29,10 @@ _INDEX_DTYPES = (torch.int32, torch.int64)
 def check_tensor(name: str, value: Any) -> None:
     """Refuses anything but a local tensor."""
     if type(value) is Tensor or type(value) is Parameter:
+        if torch.compiler.is_compiling():  # Dynamo lets a backward ask neither question
+            return
         # Kernels read memory, and would miss a sign that is only a flag.
-        if not torch.compiler.is_compiling() and value.is_neg():
+        if value.is_neg():
             raise ValueError(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
         if value.layout != torch.strided:
             raise TypeError(f"{name} must be dense, got {value.layout}; pass {name}.to_dense()")
