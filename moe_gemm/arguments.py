@@ -95,7 +95,8 @@ def as_float(name: str, x: Any, autocast: bool = True) -> Tensor:
 
 
 def detached(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
+    hidden = torch._C._are_functorch_transforms_active()  # vmap's wrappers hide requires_grad
+    return tensor.detach() if tensor.requires_grad or hidden else tensor
 
 
 def as_input(name: str, x: Any, autocast: bool = True) -> tuple[Tensor, Tensor | None, torch.dtype]:

@@ -70,6 +70,11 @@ def test_calls_that_need_no_derivative_run(call):
     assert torch.equal(torch.func.functionalize(call)(x), expected)
 
 
+def test_the_bare_products_have_no_gradient_under_vmap_either():
+    x, weight = rand(2, 8, 16).requires_grad_(), rand(1, 16, 16)
+    assert not torch.vmap(lambda x: moe_gemm.ops.fprop(x, weight, [8]))(x).requires_grad
+
+
 def test_an_eager_call_is_differentiated_inside_a_compiled_function(call):
     def penalty(y, x):
         return torch.autograd.grad(y, x, y, create_graph=True)

@@ -1,8 +1,8 @@
-"""Keeps transformers from ignoring or losing experts that are quantized or have adapters."""
+"""Keeps transformers and PEFT from ignoring or losing quantized experts and their adapters."""
 
+import contextlib
 import functools
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,35 +24,46 @@ def bind_forward(module: Any) -> None:
     """
     # Accelerate's device hooks keep the forward that they wrap under another name.
     name = "_old_forward" if hasattr(module, "_old_forward") else "forward"
-    setattr(module, name, _BoundForward(module))
+    setattr(module, name, _BoundForward(module, chosen_forward(module) or experts_forward))
 
 
 class _BoundForward:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    """`fallback` keeps the options when the model names an implementation that is not ours."""
+
+    def __init__(self, module: nn.Module, fallback: Callable[..., Tensor]) -> None:
+        self.module, self.fallback = module, fallback
         find_later_options()
-        _guard_save_pretrained()
+        _guard_transformers()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module,)  # a process that unpickles the model is guarded too
+        # The process that unpickles the model needs the guard too, and may have registered nothing.
+        return type(self), (self.module, chosen_forward(self.module) or self.fallback)
 
-    def __call__(self, *args: Tensor, **kwargs: Any) -> Tensor:
-        return (chosen_forward(self.module) or experts_forward)(self.module, *args, **kwargs)
+    def __call__(
+        self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **options: Any
+    ) -> Tensor:
+        forward = chosen_forward(self.module) or self.fallback
+        return forward(self.module, hidden_states, top_k_index, top_k_weights, **options)
 
 
 @functools.cache
-def _guard_save_pretrained() -> None:
-    """Wraps the classes, since a caller may convert one layer, which cannot reach its model."""
+def _guard_transformers() -> None:
     from transformers import PreTrainedModel
 
     _guard(PreTrainedModel, _check_model)
-    if find_spec("peft"):
+
+
+@functools.cache
+def guard_peft() -> None:
+    """Makes PEFT, if it is installed, refuse to save a model that trains our adapters."""
+    with contextlib.suppress(ImportError):
         from peft import PeftModel
 
         _guard(PeftModel, _check_peft_model)
 
 
 def _guard(cls: Any, check: Callable[[nn.Module], None]) -> None:
+    """Wraps the class, since a caller may convert one layer, which cannot reach its model."""
     save = cls.save_pretrained
 
     @functools.wraps(save)

@@ -7,6 +7,7 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
+from moe_gemm.integrations.converted import guard_peft
 from moe_gemm.kernels.contract import MAX_DIMENSION
 from moe_gemm.layers.base import check_size
 from moe_gemm.layers.convert import Experts, find_experts
@@ -75,6 +76,7 @@ def new_adapter(
 
 
 def install(model: nn.Module, adapters: list[tuple[Experts, str, Adapter]]) -> None:
+    guard_peft()
     model.requires_grad_(False)
     for experts, name, adapter in adapters:
         if not hasattr(experts.module, "lora"):

@@ -52,8 +52,8 @@ def save_lora(model: nn.Module, directory: str | os.PathLike[str]) -> None:
     tensors = {}
     for experts, name, adapter in adapted:
         prefix = prefixes[experts.path, name]
-        state = adapter.state_dict()  # FSDP's parameters may be rounded copies for a forward
-        a, b = _whole(state["a"]), _whole(state["b"])
+        adapter.state_dict()  # makes FSDP drop the rounded copies that a forward may have left
+        a, b = _whole(adapter.a.detach()), _whole(adapter.b.detach())
         # load_lora would refuse them, and they would have replaced the last good ones.
         check_values(f"the adapter of {experts.key(name)}", a, b)
         tensors[f"{prefix}.lora_A.weight"] = rearrange(a.cpu(), "g r k -> (g r) k").contiguous()

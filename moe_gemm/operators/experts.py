@@ -140,7 +140,7 @@ def _router_gradient(
         return out
     assert order.ids is not None
     groups = down_bias.shape[0]
-    if dy.dtype == torch.float16:  # which a scaled loss's sums can overflow
+    if dy.dtype == torch.float16 != order.weights.dtype:  # a scaled loss's sums can overflow fp16
         dy, down_bias = dy.float(), down_bias.float()
     by_expert = torch.mm(dy, down_bias.T, out=dy.new_empty(dy.shape[0], groups))
     by_slot = by_expert.gather(1, order.ids.clamp(0, groups - 1).long())

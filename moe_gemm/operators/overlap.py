@@ -25,9 +25,11 @@ def check_unshared(out: Tensor, *inputs: Tensor) -> None:
 
 
 def _share_memory(a: Tensor, b: Tensor) -> bool:
-    if a.is_contiguous() and b.is_contiguous():
-        return -b.nbytes < b.data_ptr() - a.data_ptr() < a.nbytes
-    # Strided views of one buffer may interleave without sharing an element.
+    low, high = (a, b) if a.data_ptr() <= b.data_ptr() else (b, a)
+    storage = low.untyped_storage()
+    if high.data_ptr() >= storage.data_ptr() + storage.nbytes():
+        return False
+    # Views of one buffer may interleave without sharing an element.
     return np.shares_memory(_addresses(a), _addresses(b))
 
 

@@ -63,11 +63,23 @@ def test_peft_does_not_save_a_model_without_the_expert_adapters_that_it_trains(t
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 
-def test_a_new_process_that_unpickles_the_model_is_guarded_too(tmp_path):
-    torch.save(int4(models.causal_lm("qwen3_moe")).cpu(), tmp_path / "model.pt")
-    script = "import torch; torch.load('model.pt', weights_only=False).save_pretrained('saved')"
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
-    assert b"save_pretrained cannot store experts" in run.stderr
+UNPICKLE = """
+import sys, torch
+model, expected = torch.load(sys.argv[1], weights_only=False)
+torch.testing.assert_close(model(torch.arange(12)[None]).logits, expected)
+model.save_pretrained(sys.argv[1] + ".saved")
+"""
+
+
+def test_a_new_process_that_unpickles_the_model_has_its_options_and_its_guard(tmp_path):
+    model, path = lora(models.causal_lm("qwen3_moe")).cpu(), tmp_path / "model.pt"
+    register("moe_gemm_fp8", precision="fp8")
+    model.set_experts_implementation("moe_gemm_fp8")
+    torch.save((model, logits(model).detach()), path)
+    run = subprocess.run(
+        [sys.executable, "-c", UNPICKLE, path], cwd=DOCS.parent, capture_output=True
+    )
+    assert b"save_pretrained cannot store adapters" in run.stderr
 
 
 def test_a_converted_model_follows_the_options_of_its_implementation():
