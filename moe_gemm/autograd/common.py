@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -158,40 +158,3 @@ def packed_rows(gradient: Tensor) -> Tensor:
     if column_stride == 1 and row_stride >= gradient.shape[1]:
         return gradient
     return gradient.clone(memory_format=torch.contiguous_format)
-
-
-class MainGrad(NamedTuple):
-    """A parameter whose gradient Megatron-Core wants added to its `main_grad`."""
-
-    parameter: Tensor
-
-    @staticmethod
-    def of(weight: object) -> "MainGrad | None":
-        """Compiled code returns an ordinary gradient, which Megatron-Core then adds itself."""
-        if torch.compiler.is_compiling() or not hasattr(weight, "grad_added_to_main_grad"):
-            return None
-        assert isinstance(weight, Tensor)
-        return MainGrad(weight)
-
-    def buffer(self, weight: Tensor) -> Tensor | None:
-        """`main_grad` in the weight's shape, if wgrad can add to it in this backward."""
-        buffer = getattr(self.parameter, "main_grad", None)
-        if buffer is not None and hasattr(buffer, "to_local"):
-            buffer = buffer.to_local()
-        if (
-            creates_graph()
-            or type(buffer) is not Tensor
-            or buffer.dtype != torch.promote_types(weight.dtype, torch.float32)
-            or buffer.device != weight.device
-            or buffer.shape not in (weight.shape, weight.shape[1:])
-            or buffer.numel() != weight.numel()
-        ):
-            return None
-        return buffer.view(weight.shape)
-
-    def mark_added(self, weight: Tensor) -> Tensor:
-        """Sets the flag, and returns the dummy gradient that makes the parameter's hooks run."""
-        self.parameter.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-        if getattr(self.parameter, "zero_out_wgrad", False):
-            return torch.zeros_like(weight)
-        return torch.empty_like(weight)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from moe_gemm.autograd import routing
 from moe_gemm.autograd.common import (
-    MainGrad,
     apply,
     creates_graph,
     in_memory,
@@ -17,6 +16,7 @@ from moe_gemm.autograd.common import (
     packed_rows,
     taken_over,
 )
+from moe_gemm.autograd.main_grad import MainGrad
 from moe_gemm.autograd.products import gemm
 from moe_gemm.kernels.activation import Activation, Gate
 from moe_gemm.operators import experts as fused

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from moe_gemm.autograd.common import (
-    MainGrad,
     apply,
     in_memory,
     needed_gradients,
     needs_graph,
     packed_rows,
 )
+from moe_gemm.autograd.main_grad import MainGrad
 from moe_gemm.kernels.contract import is_column_major
 from moe_gemm.operators import fp8, products
 from moe_gemm.operators.library import Options, Weight, already_checked

@@ -76,6 +76,11 @@ class ParallelForward:
         """The ids that arrive count from this rank's first expert, and would suit any weights."""
         share = self.num_experts // self.size
         for name, parameter in self.layer._parameters.items():
+            if self.size > 1 and hasattr(parameter, "_st_info"):
+                raise ValueError(
+                    "replicate must have the parallel experts in its ignored_modules, but has "
+                    f"given every rank the first one's {name}"
+                )
             local = getattr(parameter, "_local_tensor", parameter)
             if local is not None and local.shape[0] != share:
                 raise ValueError(

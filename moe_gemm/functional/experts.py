@@ -17,8 +17,9 @@ from moe_gemm.arguments import (
     check_rows,
     on_device,
 )
-from moe_gemm.autograd.common import MainGrad, needs_graph
+from moe_gemm.autograd.common import needs_graph
 from moe_gemm.autograd.experts import experts
+from moe_gemm.autograd.main_grad import MainGrad
 from moe_gemm.kernels.activation import Activation, Gate, resolve_activation
 from moe_gemm.operators.library import Order, Weight
 from moe_gemm.operators.replay import replayed

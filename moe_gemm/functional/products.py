@@ -17,7 +17,7 @@ from moe_gemm.arguments import (
     on_device,
     one_group,
 )
-from moe_gemm.autograd.common import MainGrad
+from moe_gemm.autograd.main_grad import MainGrad
 from moe_gemm.autograd.products import gemm
 from moe_gemm.operators.library import Options, Weight
 from moe_gemm.operators.replay import replayed

@@ -72,6 +72,11 @@ def check_linears(name: str, linears: Iterable[nn.Linear]) -> list[nn.Linear]:
     for index, layer in enumerate(layers):
         if not isinstance(layer, nn.Linear):
             raise TypeError(f"{name}[{index}] must be an nn.Linear, got {type(layer).__name__}")
+        if type(layer).forward is not nn.Linear.forward or {"weight", "bias"} & vars(layer).keys():
+            raise TypeError(
+                f"{name}[{index}] must compute what nn.Linear does, but this "
+                f"{type(layer).__name__} has its own forward, or a weight that a hook computes"
+            )
         check_alike(f"{name}[{index}]", layer, f"{name}[0]", layers[0])
     return layers
 

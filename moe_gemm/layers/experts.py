@@ -95,6 +95,7 @@ class MoEExperts(KernelModule):
         )
 
     @classmethod
+    @torch.enable_grad()  # or a parametrized weight would look frozen
     def from_linears(
         cls,
         gates: Iterable[nn.Linear] | None,

@@ -83,6 +83,7 @@ class GroupedLinear(KernelModule):
         )
 
     @classmethod
+    @torch.enable_grad()  # or a parametrized weight would look frozen
     def from_linears(cls, linears: Iterable[nn.Linear], **options: Any) -> Self:
         """Copies the layers, keeping their dtype, device and `requires_grad`."""
         layers = check_linears("linears", linears)

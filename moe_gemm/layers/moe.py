@@ -71,7 +71,7 @@ class TopKRouter(nn.Module):
         init_like_linear(self.weight)
 
     def forward(self, x: Tensor) -> RouterOutput:
-        """Routes `[T,H]`."""
+        """Routes `[T,H]`; any further leading dimensions count as tokens too."""
         logits = F.linear(x, self.weight)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         # Logarithms keep apart, and normalisable, the scores that would round to 0 or 1.
@@ -90,7 +90,8 @@ class TopKRouter(nn.Module):
         slots = index.flatten()
         # bincount would read its largest value back to the host.
         counts = slots.new_zeros(self.num_experts).scatter_add_(0, slots, torch.ones_like(slots))
-        tokens = max(x.shape[0], 1)
+        shares = shares if x.ndim == 2 else shares.reshape(-1, self.num_experts)
+        tokens = max(shares.shape[0], 1)
         loss = (counts * shares.sum(0)).sum() * (self.num_experts / self.top_k / tokens / tokens)
         return RouterOutput(index, weights, loss, counts)
 
@@ -163,4 +164,6 @@ class MoE(nn.Module):
         tokens = x if x.ndim == 2 else x.reshape(-1, self.hidden_size)
         index, weights, balance_loss, counts = self.router(tokens)
         y = self.experts(tokens, index, weights)
-        return MoEOutput(y if x.ndim == 2 else y.reshape(x.shape), balance_loss, counts)
+        if x.ndim != 2:  # as in matmul: a view that is changed in place would lose FSDP's hook
+            y = torch.ops.aten._unsafe_view(y.contiguous(), x.shape)
+        return MoEOutput(y, balance_loss, counts)

@@ -83,3 +83,36 @@ def test_a_view_of_the_weight_is_left_to_the_hook():
     weight = with_main_grad(tensors["weight"])
     grouped_linear(tensors["x"], weight.mT, sizes).backward(dy)
     checks.assert_equal(weight.main_grad, oracles.wgrad(tensors["x"].double(), dy.double(), sizes))
+
+
+@pytest.mark.parametrize("zero_out", [False, True])
+@pytest.mark.parametrize(
+    "other_use",
+    [
+        lambda x, w: w.sum(),
+        lambda x, w: grouped_linear(x, w.mT, [5, 9]).sum(),
+        lambda x, w: grouped_linear(x, w, [9, 5]).sum() + w.square().sum(),
+    ],
+    ids=["regulariser", "tied view", "twice"],
+)
+def test_a_weights_other_uses_are_added_once(other_use, zero_out):
+    x, values = (
+        inputs.integers(14, 8, dtype=torch.float32),
+        inputs.integers(2, 8, 8, dtype=torch.float32),
+    )
+    plain, weight = nn.Parameter(values), with_main_grad(values)
+    weight.zero_out_wgrad = zero_out
+    for w in plain, weight, plain, weight:
+        (grouped_linear(x, w, [5, 9]).sum() + other_use(x, w)).backward()
+    assert torch.equal(weight.main_grad, plain.grad)
+
+
+def test_a_weight_with_no_other_use_is_not_read_again():
+    weight = with_main_grad(inputs.integers(2, 8, 8, dtype=torch.float32))
+    y = grouped_linear(inputs.integers(14, 8, dtype=torch.float32), weight, [5, 9])
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        y.backward(torch.ones_like(y))
+    passes = [e for e in profile.events() if e.name in ("aten::add_", "aten::copy_", "aten::zero_")]
+    assert not [e for e in passes if e.input_shapes[0] == [2, 8, 8]]

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed._composable import replicate
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -61,6 +62,24 @@ def test_whole_weights_assigned_to_parallel_experts_are_refused(ranks):
     model.load_state_dict(Model().state_dict(), assign=True)
     with pytest.raises(ValueError, match="must hold this rank's 4 experts, got 8"):
         model(torch.randn(4, HIDDEN, dtype=torch.float64))
+
+
+@on_two
+def test_replicate_has_to_ignore_the_experts(ranks):
+    single = Model()
+    right, wrong = (parallelize_experts(copy.deepcopy(single), world_mesh()) for _ in range(2))
+    check_training(replicate(right, [b.experts for b in right.blocks]), single, token_counts())
+    with pytest.raises(ValueError, match="ignored_modules"):
+        replicate(wrong)(torch.randn(4, HIDDEN, dtype=torch.float64))
+
+
+@on_two
+def test_a_sharded_blocks_output_may_be_changed_in_place(ranks):
+    single, x = Model().blocks[0], torch.randn(2, 3, HIDDEN, dtype=torch.float64)
+    model = fully_shard(copy.deepcopy(single), mesh=world_mesh(), reshard_after_forward=True)
+    for block in model, single:
+        block(x).output.add_(x).square().mean().backward()
+    assert_same(gradients(model), gradients(single))
 
 
 @on_four

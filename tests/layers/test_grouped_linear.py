@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrizations, prune
 
 from moe_gemm import GroupedLinear
 
@@ -136,3 +137,20 @@ def test_state_dict_that_does_not_fit_changes_nothing(linears, message):
 def test_unwanted_bias_is_reported():
     with pytest.raises(RuntimeError, match="Unexpected.*0.bias"):
         GroupedLinear(3, 64, 32, bias=False).load_state_dict(make_linears().state_dict())
+
+
+def test_layers_that_compute_something_else_are_not_copied():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    for layer in Doubled(4, 4), prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5):
+        with pytest.raises(TypeError, match=r"\[1\] must compute what nn.Linear does"):
+            GroupedLinear.from_linears([nn.Linear(4, 4), layer])
+
+
+@torch.no_grad()
+def test_a_parametrized_weight_stays_trainable():
+    layer = parametrizations.weight_norm(nn.Linear(4, 4))
+    weight = GroupedLinear.from_linears([layer]).weight
+    assert weight.requires_grad and torch.equal(weight[0], layer.weight)

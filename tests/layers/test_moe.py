@@ -143,3 +143,9 @@ def test_bad_arguments_are_refused():
         MoE(8, 6, 4, 2, scoring="tanh")
     with pytest.raises(ValueError, match=r"x must have shape \[..., 8\], got \[2, 4, 16\]"):
         MoE(8, 6, 4, 2)(torch.randn(2, 4, 16))
+
+
+@pytest.mark.parametrize("shape", [(2, 32, 16), (16,)])
+def test_the_router_counts_tokens_in_every_leading_dimension(shape):
+    router, x = TopKRouter(16, 4, 2), torch.randn(shape)
+    torch.testing.assert_close(router(x)[2:], router(x.view(-1, 16))[2:])

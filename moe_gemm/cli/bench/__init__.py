@@ -151,12 +151,19 @@ def main(args: argparse.Namespace) -> int:
         raise SystemExit("no case that can run here matches these options")
     if args.build_only:
         return int(build(selection, tables, args.jobs or 1) > 0)
+    if args.out.is_file():
+        raise SystemExit(f"--out: expected a folder, got the file {args.out}")
     args.out.mkdir(parents=True, exist_ok=True)
     machine = f"{info.device_name(selection.device)}, torch {torch.__version__}"
     run = {"machine": machine + ", tiny shapes" * selection.tiny, "rows": []}
     print(run["machine"], flush=True)
     if args.resume and (args.out / "results.json").exists():
-        run["rows"] = _load(args.out / "results.json")["rows"]
+        earlier = _load(args.out / "results.json")
+        if earlier["machine"] != run["machine"]:
+            raise SystemExit(
+                f"--resume: expected a run on {run['machine']}, got {earlier['machine']}"
+            )
+        run = earlier
     elif args.jobs:
         build(selection, tables, args.jobs)
     for table in tables:
