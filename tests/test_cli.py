@@ -125,8 +125,8 @@ def test_resume_and_redraw(tmp_path):
     _, rows = bench(tmp_path, *arguments, "--resume")
     assert len(first) == 2 and len(rows) == 6 and rows[:2] == first
     assert list(rows[0]["results"]) == ["ours", "loop", "dense"]
-    with pytest.raises(SystemExit, match="expected a run on .*tiny shapes"):
-        bench(tmp_path, "gemm.products", "--resume")
+    with pytest.raises(SystemExit, match="expected a run on .*, got .*tiny shapes"):
+        cli.main(["bench", *arguments, "--resume", "--out", str(tmp_path)])
     drawn = [tmp_path / "results.md", tmp_path / "gemm.products.png"]
     before = [path.read_bytes() for path in drawn]
     for path in drawn:
